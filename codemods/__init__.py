@@ -1,0 +1,1 @@
+"""fs-migrate. The command line is the public interface; these modules are not."""

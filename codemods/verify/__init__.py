@@ -1,0 +1,1 @@
+"""Run a training script before and after a migration, and compare."""

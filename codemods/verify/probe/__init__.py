@@ -1,0 +1,1 @@
+"""The CPU stand-ins. They patch torch, so they run only in child processes."""

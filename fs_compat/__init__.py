@@ -1,0 +1,1 @@
+"""fairscale's API on torch's own distributed training."""

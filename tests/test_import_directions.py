@@ -1,0 +1,68 @@
+"""Imports flow one way."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+_BASE = ["fs_compat._tables", "fs_compat._torch", "fs_compat._messages"]
+_FACE = [f"fs_compat.{name}" for name in ["nn", "optim", "internal", "utils", "fair_dev"]]
+_READING = ["codemods.files", "codemods.report", "fs_compat._tables"]
+
+# A package may import itself and what its row lists. The longest matching row applies.
+ALLOWED = {
+    "fs_compat": ["torch", "safetensors", "transformers"],
+    "fs_compat._tables": [],
+    "fs_compat._torch": ["torch", "fs_compat._tables", "fs_compat._messages"],
+    "fs_compat._shards": ["torch", *_BASE],
+    "fs_compat._engines": ["torch", "fs_compat._shards", *_BASE],
+    "fs_compat.convert": ["torch", "safetensors", "fs_compat._shards", *_BASE],
+    "fs_compat.plan": ["torch", "transformers", "fs_compat.policies", *_BASE],
+    **{face: ["torch", "fs_compat._engines", "fs_compat._shards", *_FACE, *_BASE] for face in _FACE},
+    "codemods.report": ["fs_compat._tables"],
+    "codemods.files": ["tomli", "tomllib", "codemods.report"],
+    "codemods.analysis": _READING,
+    "codemods.rules": ["libcst", "codemods.analysis", *_READING],
+    "codemods.migrate": ["codemods.rules", "codemods.analysis", *_READING],
+    "codemods.verify": ["codemods.migrate", "codemods.analysis", *_READING],
+    "codemods.verify.probe": ["torch", "fs_compat._torch"],
+    "codemods.cli": ["codemods", "fs_compat.convert", "fs_compat.plan", "fs_compat.policies", "fs_compat._tables"],
+    "codemods": [],
+}
+
+
+def within(module, package):
+    return f"{module}.".startswith(f"{package}.")
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            package = path.relative_to(ROOT).parts[: -node.level] if node.level else ()
+            yield from (".".join(filter(None, [*package, node.module, alias.name])) for alias in node.names)
+
+
+@pytest.mark.parametrize("package", ["fs_compat", "codemods"])
+def test_every_import_is_allowed(package):
+    wrong = []
+    for path in (ROOT / package).rglob("*.py"):
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        row = max((name for name in ALLOWED if within(module, name)), key=len)
+        wrong += [
+            f"{module} imports {imported}"
+            for imported in imports_of(path)
+            if imported.partition(".")[0] not in sys.stdlib_module_names
+            and not any(within(imported, allowed) for allowed in [row, *ALLOWED[row]])
+        ]
+    assert wrong == []
+
+
+@pytest.mark.parametrize("module", ["fs_compat", "fs_compat._tables.options", "codemods.cli", "codemods.migrate"])
+def test_light_modules_load_no_heavy_library(module):
+    code = f"import sys, {module}; print(*{{'torch', 'libcst', 'fairscale'}} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == ""
