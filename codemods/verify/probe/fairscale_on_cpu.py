@@ -13,11 +13,16 @@ import torch.distributed as dist
 class _IdleStream:
     """CPU work is done in order, so there is never anything to wait for."""
 
-    def __init__(self, device: object = None) -> None: ...
-
     def wait_stream(self, other: object) -> None: ...
 
     def synchronize(self) -> None: ...
+
+
+_STREAM = _IdleStream()  # One for all, since fairscale asserts which stream is current.
+
+
+def _stream(device: object = None) -> _IdleStream:
+    return _STREAM
 
 
 def _unchanged(value: Any, *args: Any, **kwargs: Any) -> Any:
@@ -32,7 +37,7 @@ def install() -> None:
 
     def reset_with_idle_streams(self: Any) -> None:
         reset_lazy_init(self)
-        self._streams = collections.defaultdict(_IdleStream)
+        self._streams = collections.defaultdict(_stream)
 
     def gather_into_copies(*args: Any) -> Any:
         # fairscale gathers into one buffer and relies on .cpu() for a copy, which only a GPU tensor gives.
@@ -44,7 +49,7 @@ def install() -> None:
         return dist.reduce_scatter_tensor(output.view(-1), bucket.reshape(-1), **options)
 
     replacements: list[tuple[object, str, object]] = [
-        (torch.cuda, "current_stream", _IdleStream),
+        (torch.cuda, "current_stream", _stream),
         (torch.cuda, "stream", contextlib.nullcontext),
         (torch.cuda, "synchronize", lambda device=None: None),
         (torch.Tensor, "record_stream", lambda self, stream: None),
