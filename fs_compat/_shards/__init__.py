@@ -1,0 +1,1 @@
+"""fairscale's flat layout, as pure tensor functions."""

@@ -1,0 +1,151 @@
+"""Read what `local_metadata_dict()` wrote, in every layout that fairscale has had."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+WRAPPER_NAMES = frozenset({"_fsdp_wrapped_module", "_fpw_module", "_checkpoint_wrapped_module", "_orig_mod"})
+_FLAT_KEY = re.compile(r"(^|\.)flat_param(_\d+)?$")
+
+
+class ShardError(ValueError):
+    """Per-rank weights or their metadata do not make one model."""
+
+
+@dataclass(frozen=True)
+class Backing:
+    """One tensor that was split across the ranks: a unit's flat parameter, or a single parameter."""
+
+    key: str  # in `local_state_dict()`
+    names: tuple[str, ...]  # in the plain model's state dict
+    shapes: tuple[tuple[int, ...], ...]
+    padding: int = field(default=0, compare=False)  # the one thing that differs by rank
+
+    @property
+    def numels(self) -> list[int]:
+        return [math.prod(shape) for shape in self.shapes]
+
+    @property
+    def numel(self) -> int:
+        return sum(self.numels)
+
+    @property
+    def is_flat(self) -> bool:
+        return self.names != (self.key,)
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One FSDP instance."""
+
+    path: str
+    backings: tuple[Backing, ...]
+    ties: tuple[tuple[str, str], ...] = ()  # (owner, alias), as names in the plain model
+    is_expert: bool = False  # `no_broadcast_optim_state`
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How one rank holds a model. The layouts of one model's ranks compare equal."""
+
+    units: tuple[Unit, ...]
+    buffer_names: tuple[str, ...] = ()
+
+    @property
+    def backings(self) -> list[Backing]:
+        return [backing for unit in self.units for backing in unit.backings]
+
+
+def clean_key(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in WRAPPER_NAMES)
+
+
+def join_key(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def is_flat_key(key: str) -> bool:
+    return _FLAT_KEY.search(key) is not None
+
+
+def chunk_size(numel: int, world_size: int) -> int:
+    """The length of every rank's shard, padding included."""
+    return -(-numel // world_size)
+
+
+def padding_of(numel: int, rank: int, world_size: int) -> int:
+    chunk = chunk_size(numel, world_size)
+    return min(chunk, max(0, chunk * (rank + 1) - numel))
+
+
+def is_metadata(value: object) -> bool:
+    return isinstance(value, Mapping) and "param_metadata" in value
+
+
+def parse_metadata(metadata: object) -> Layout:
+    """Validate one rank's `local_metadata_dict()`."""
+    if not isinstance(metadata, Mapping) or not is_metadata(metadata):
+        raise ShardError("this is not the result of local_metadata_dict(): it has no 'param_metadata'")
+    try:
+        units = tuple(_parse_unit(entry) for entry in metadata["param_metadata"])
+        return Layout(units, tuple(clean_key(name) for name in metadata.get("buffer_names", ())))
+    except KeyError as error:
+        raise ShardError(f"the metadata is damaged: a unit has no {error}") from error
+    except (AttributeError, IndexError, TypeError, ValueError) as error:
+        raise ShardError(f"the metadata is damaged: {error}") from error
+
+
+def _parse_unit(entry: Mapping[str, Any]) -> Unit:
+    path = clean_key(entry["fsdp_path"])
+    params = entry["params"] if "params" in entry else _params_before_0_3_9(entry)
+    backings = tuple(_parse_backing(path, key, fields) for key, fields in params.items() if fields["names"])
+    owned = {name for backing in backings for name in backing.names}
+    ties = tuple(_parse_tie(path, source, target, owned) for source, target in entry.get("shared_param_info", ()))
+    return Unit(path, backings, ties, bool(entry.get("no_broadcast_optim_state")))
+
+
+def _params_before_0_3_9(entry: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    names, shapes, numels = entry["param_names"], entry["param_shapes"], entry["param_numels"]
+    paddings = entry["num_padded"]
+    if entry["is_flat"] and names:
+        return {"flat_param_0": {"names": names, "shapes": shapes, "numels": numels, "padding": paddings[0]}}
+    return {
+        name: {"names": [name], "shapes": [shape], "numels": [numel], "padding": padding}
+        for name, shape, numel, padding in zip(names, shapes, numels, paddings, strict=True)
+    }
+
+
+def _parse_backing(path: str, key: str, fields: Mapping[str, Any]) -> Backing:
+    backing = Backing(
+        modern_key(join_key(path, key)),
+        tuple(join_key(path, clean_key(name)) for name in fields["names"]),
+        tuple(tuple(int(size) for size in shape) for shape in fields["shapes"]),
+        int(fields["padding"]),
+    )
+    if len(backing.names) != len(backing.shapes) or backing.numels != list(fields["numels"]):
+        raise ValueError(f"the names, shapes and sizes of {backing.key!r} disagree")
+    if backing.padding < 0 or any(size < 0 for shape in backing.shapes for size in shape):
+        raise ValueError(f"{backing.key!r} has a negative size")
+    return backing
+
+
+def modern_key(key: str) -> str:
+    """Clean a key of `local_state_dict()`. Up to 0.3.7 the flat parameter had no number."""
+    key = clean_key(key)
+    return f"{key}_0" if key.rpartition(".")[2] == "flat_param" else key
+
+
+def swap_attributes(first: str, second: str) -> tuple[str, str]:
+    """fairscale records a tie with the attribute names exchanged: `b.y = a.x` becomes ("a.y", "b.x")."""
+    (first_module, _, first_name), (second_module, _, second_name) = first.rpartition("."), second.rpartition(".")
+    return join_key(first_module, second_name), join_key(second_module, first_name)
+
+
+def _parse_tie(path: str, source: str, target: str, owned: set[str]) -> tuple[str, str]:
+    for pair in (swap_attributes(source, target), (source, target)):
+        owner, alias = (join_key(path, clean_key(name)) for name in pair)
+        if owner in owned and alias not in owned:
+            return owner, alias
+    raise ValueError(f"{target!r} is tied to {source!r}, which its unit does not hold")
