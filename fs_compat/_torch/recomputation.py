@@ -1,0 +1,47 @@
+"""What activation checkpointing needs from torch beyond its public API."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.nn.modules.batchnorm import _NormBase as NormWithStatistics
+from torch.utils.checkpoint import CheckpointError
+
+__all__ = ["BatchNorm", "NormWithStatistics", "explain_mismatch", "is_derived_weight", "times_written"]
+
+_current_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+
+
+def times_written(tensor: torch.Tensor) -> int:
+    """A count that grows whenever the tensor is changed in place."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def is_derived_weight(module: nn.Module, name: str, tensor: torch.Tensor) -> bool:
+    """Whether torch itself keeps this tensor on the module: FSDP, weight_norm, spectral_norm and pruning do."""
+    return (
+        isinstance(tensor._base, nn.Parameter)
+        or name == "_flat_weights"
+        or f"{name}_g" in module._parameters
+        or f"{name}_orig" in module._parameters
+        or hasattr(module, f"{name}_v")
+    )
+
+
+def explain_mismatch(advice: str) -> contextlib.AbstractContextManager[Any]:
+    """Enter inside a non-reentrant checkpoint, to put `advice` before torch's complaint about its recomputation."""
+    hooks = _current_hooks(False) if _current_hooks else None
+    if hooks is None:
+        return contextlib.nullcontext()
+    pack, unpack = hooks
+
+    def unpack_or_explain(packed: Any) -> torch.Tensor:
+        try:
+            tensor: torch.Tensor = unpack(packed)
+        except CheckpointError as error:
+            raise CheckpointError(advice) from error
+        return tensor
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack_or_explain)

@@ -1,0 +1,5 @@
+"""The installed torch's version."""
+
+import torch
+
+RELEASE = str(torch.__version__)

@@ -1,0 +1,41 @@
+"""Helpers for parameters, their gradients and their ranks."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def get_global_rank(group: Any, rank: int) -> int:
+    """Translate a rank within `group` to a rank of the whole job."""
+    return rank if group is dist.group.WORLD else dist.get_global_rank(group, rank)
+
+
+def recursive_copy_to_device(value: Any, non_blocking: bool, device: torch.device) -> Any:
+    """Rebuild nested lists, tuples and mappings with their tensors on `device`."""
+    if isinstance(value, torch.Tensor):
+        return value.to(device, non_blocking=non_blocking)
+    if isinstance(value, Mapping):
+        return {key: recursive_copy_to_device(item, non_blocking, device) for key, item in value.items()}
+    for kind in (list, tuple):
+        if isinstance(value, kind):
+            return kind(recursive_copy_to_device(item, non_blocking, device) for item in value)
+    return value
+
+
+def calc_grad_norm(parameters: torch.Tensor | Iterable[torch.Tensor], p: float) -> torch.Tensor:
+    """Return the norm of all the gradients as one vector, summed in fp32 and in fairscale's order."""
+    listed = [parameters] if isinstance(parameters, torch.Tensor) else parameters
+    gradients = [parameter.grad.detach() for parameter in listed if parameter.grad is not None]
+    if not gradients:
+        return torch.tensor(0.0)
+    if float(p) == math.inf:
+        return torch.stack([gradient.abs().max() for gradient in gradients]).max()
+    norms = [
+        torch.linalg.vector_norm(gradient, float(p), dtype=torch.promote_types(gradient.dtype, torch.float32))
+        for gradient in gradients
+    ]
+    total: torch.Tensor = torch.linalg.vector_norm(torch.stack(norms), float(p))
+    return total.to(gradients[0].dtype)

@@ -1,0 +1,148 @@
+"""One call of a checkpointed module: its first pass, and the second during backward."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import nn
+
+from fs_compat._torch.recomputation import explain_mismatch, times_written
+from fs_compat.nn.checkpoint import _differences
+from fs_compat.nn.checkpoint._nested import put_tensors, take_tensors
+from fs_compat.nn.checkpoint._passes import current
+from fs_compat.nn.checkpoint._side_effects import Attributes, RandomState, norms_with_statistics, statistics_kept
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_NOTHING = contextlib.nullcontext()
+
+
+class Call:
+    """torch keeps this object until backward, so it must not refer to inputs or outputs once `run` has returned."""
+
+    def __init__(self, module: nn.Module, forward: Callable[..., Any], offload: bool) -> None:
+        self._modules = list(module.modules())
+        self._forward = forward
+        self._offload = offload
+        self._first: Callable[[], Any] | None = None
+        self._made_reentrant = False
+        self.norms = norms_with_statistics(self._modules)
+        self.on_recompute: Callable[[], None] | None = None
+
+    def run(self, arguments: Arguments, use_reentrant: bool | None) -> Any:
+        inputs, self._outline = take_tensors(arguments)
+        self._random = RandomState.around(inputs)
+        self._check_inputs(arguments, inputs)
+        if not use_reentrant:
+            return self._run_non_reentrant(arguments, inputs, may_switch=use_reentrant is None)
+        if any(tensor.requires_grad for tensor in inputs) or self._has_trainable_weights():
+            return self._run_reentrant(lambda: self._first_pass(arguments), inputs)
+        return self._first_pass(arguments)  # A reentrant result would require a gradient that nothing can take.
+
+    def _run_non_reentrant(self, arguments: Arguments, inputs: list[torch.Tensor], may_switch: bool) -> Any:
+        def first() -> Any:
+            with explain_mismatch(_differences.ANOTHER_BRANCH.format(type(self._modules[0]).__name__)):
+                return self._first_pass(arguments)
+
+        before, questions, writes = Attributes(self._modules), current.questions, _writes_to_constants(inputs)
+        # Stopping early would skip the end of the forward, and hide a second pass that saves more than the first.
+        with torch.utils.checkpoint.set_checkpoint_early_stop(False):
+            result = self._checkpoint(first, self._recompute_in_graph, inputs, use_reentrant=False)
+        after = Attributes(self._modules)
+        if after.tensors and (stored := after.stored_since(before)):
+            _differences.stored_tensors(stored)
+
+        # torch's non-reentrant form needs both passes to do the same. These are signs that they will not.
+        if may_switch and (
+            current.questions != questions or after.flipped_since(before) or _writes_to_constants(inputs) != writes
+        ):
+            outputs, outline = take_tensors(result)
+            if any(output.requires_grad for output in outputs):
+                self._made_reentrant = True
+                return self._run_reentrant(lambda: put_tensors([out.detach() for out in outputs], outline), inputs)
+        if isinstance(result, tuple | list):
+            _differences.check_nested(result, take_tensors(result)[0])
+        return result
+
+    def _run_reentrant(self, compute: Callable[[], Any], inputs: list[torch.Tensor]) -> Any:
+        outline = None
+
+        def first() -> tuple[torch.Tensor, ...]:
+            nonlocal outline
+            outputs, outline = take_tensors(compute())
+            return tuple(outputs)
+
+        def second(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+            return tuple(take_tensors(self._second_pass(tensors, recomputing=True))[0])
+
+        # Without an input that requires a gradient, torch would give the weights none.
+        anchor = [] if any(tensor.requires_grad for tensor in inputs) else [torch.empty(0, requires_grad=True)]
+        outputs = self._checkpoint(first, second, inputs + anchor, use_reentrant=True)
+        result = put_tensors(outputs, outline)
+        _differences.check_nested(result, outputs)
+        return result
+
+    def _checkpoint(
+        self,
+        first: Callable[[], Any],
+        second: Callable[[Sequence[torch.Tensor]], Any],
+        inputs: list[torch.Tensor],
+        use_reentrant: bool,
+    ) -> Any:
+        # The first pass gets the caller's own containers, so that what it adds to them is seen outside.
+        self._first = first
+        passes = functools.partial(self._next_pass, second)
+        # Pinning would make the inputs contiguous, and the recomputation could then choose other kernels.
+        with torch.autograd.graph.save_on_cpu() if self._offload else _NOTHING:
+            return torch.utils.checkpoint.checkpoint(
+                passes, *inputs, use_reentrant=use_reentrant, preserve_rng_state=False
+            )
+
+    def _next_pass(self, second: Callable[[Sequence[torch.Tensor]], Any], *tensors: torch.Tensor) -> Any:
+        first, self._first = self._first, None
+        return first() if first else second(tensors)
+
+    def _first_pass(self, arguments: Arguments) -> Any:
+        outside, current.first = current.first, True
+        try:
+            return self._forward(*arguments[0], **arguments[1])
+        finally:
+            current.first = outside
+
+    def _recompute_in_graph(self, tensors: Sequence[torch.Tensor]) -> None:
+        # After a switch, only a tensor stored on the module still leads here, and it needs the first pass's branch.
+        self._second_pass(tensors, recomputing=not self._made_reentrant)
+
+    def _second_pass(self, tensors: Sequence[torch.Tensor], recomputing: bool) -> Any:
+        if self.on_recompute:
+            self.on_recompute()
+        args, kwargs = put_tensors(tensors, self._outline)
+        outside, random_outside = (current.first, current.second, current.disabled), RandomState(self._random.devices)
+        current.first, current.second, current.disabled = not recomputing, recomputing, False
+        self._random.restore()
+        try:
+            with statistics_kept(self.norms) if self.norms else _NOTHING:
+                return self._forward(*args, **kwargs)
+        finally:
+            random_outside.restore()
+            current.first, current.second, current.disabled = outside
+
+    def _check_inputs(self, arguments: Arguments, inputs: list[torch.Tensor]) -> None:
+        outermost = (*arguments[0], *arguments[1].values())
+        if (
+            not any(isinstance(value, torch.Tensor) and value.requires_grad for value in outermost)
+            and any(tensor.requires_grad for tensor in inputs)
+            and not self._has_trainable_weights()
+        ):
+            _differences.nested_inputs()
+
+    def _has_trainable_weights(self) -> bool:
+        # Inside a flattened unit the weights are plain attributes.
+        parameters = self._modules[0].parameters()
+        return any(parameter.requires_grad for parameter in parameters) or bool(Attributes(self._modules).tensors)
+
+
+def _writes_to_constants(inputs: list[torch.Tensor]) -> list[int]:
+    return [times_written(tensor) for tensor in inputs if not tensor.requires_grad]

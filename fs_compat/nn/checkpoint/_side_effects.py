@@ -1,0 +1,99 @@
+"""What a forward changes besides its result, which matters when it runs twice."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from fs_compat._torch.recomputation import NormWithStatistics, is_derived_weight
+
+_EVERY_MODULES_ATTRIBUTES = frozenset([*vars(nn.Module()), "forward"])
+_PLAIN = frozenset([int, float, str, type(None)])
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+class Attributes:
+    """A look at the modules' own attributes: their switches, and the tensors there that carry a graph."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self.switches: dict[tuple[int, str], bool] = {}
+        self.tensors: dict[int, tuple[nn.Module, str, torch.Tensor]] = {}
+        for module in modules:
+            attributes = vars(module)
+            for name in attributes.keys() - _EVERY_MODULES_ATTRIBUTES:
+                value = attributes[name]
+                if type(value) is bool:
+                    self.switches[id(module), name] = value
+                elif type(value) not in _PLAIN:
+                    for item in _latest_items(value):
+                        if isinstance(item, torch.Tensor) and item.grad_fn is not None:
+                            self.tensors[id(item)] = module, name, item
+
+    def flipped_since(self, before: "Attributes") -> bool:
+        return self.switches != before.switches and any(
+            self.switches.get(key) is not value for key, value in before.switches.items()
+        )
+
+    def stored_since(self, before: "Attributes") -> list[str]:
+        return sorted(
+            f"{type(module).__name__}.{name}"
+            for key, (module, name, tensor) in self.tensors.items()
+            if key not in before.tensors and not is_derived_weight(module, name, tensor)
+        )
+
+
+def _latest_items(value: Any) -> Sequence[Any]:
+    """The value, or the end of it if it is a container, which may be as long as a vocabulary."""
+    if isinstance(value, list | tuple):
+        return value[-8:]
+    if isinstance(value, dict):
+        return [item for item, _ in zip(reversed(value.values()), range(8), strict=False)]
+    return (value,)
+
+
+def norms_with_statistics(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    """The layers that will update running statistics. fairscale's opt-out attribute is honoured."""
+    return [
+        module
+        for module in modules
+        if isinstance(module, NormWithStatistics)
+        and module.training
+        and module.track_running_stats
+        and not hasattr(module, "disable_patch_batchnorm")
+    ]
+
+
+@contextlib.contextmanager
+def statistics_kept(norms: Sequence[nn.Module]) -> Iterator[None]:
+    """Let the layers update copies. Switching tracking off would change what they save for backward."""
+    kept = [(norm, name, value) for norm in norms for name in _STATISTICS if (value := getattr(norm, name)) is not None]
+    for norm, name, value in kept:
+        setattr(norm, name, value.clone())
+    try:
+        yield
+    finally:
+        for norm, name, value in kept:
+            setattr(norm, name, value)
+
+
+class RandomState:
+    """The state of the CPU's generator, the current GPU's, and those of the tensors' devices."""
+
+    def __init__(self, devices: set[torch.device]) -> None:
+        self.devices = devices
+        self._cpu = torch.get_rng_state()
+        self._others = [(device, torch.get_device_module(device).get_rng_state(device)) for device in devices]
+
+    @classmethod
+    def around(cls, tensors: Sequence[torch.Tensor]) -> "RandomState":
+        devices = {tensor.device for tensor in tensors if not (tensor.is_cpu or tensor.is_meta)}
+        if torch.cuda.is_initialized():  # torch would miss it when no input is there, as with token ids on the CPU.
+            devices.add(torch.device("cuda", torch.cuda.current_device()))
+        return cls(devices)
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._cpu)
+        for device, state in self._others:
+            torch.get_device_module(device).set_rng_state(state, device)
