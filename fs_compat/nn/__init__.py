@@ -1,0 +1,26 @@
+"""fairscale's `nn`: sharding, wrapping and checkpointing."""
+
+from typing import TYPE_CHECKING
+
+from fs_compat.nn._exports import lazy_exports
+
+# Not lazy: the function `wrap` must replace the submodule of the same name.
+from fs_compat.nn.wrap import auto_wrap, config_auto_wrap_policy, default_auto_wrap_policy, enable_wrap, wrap
+
+if TYPE_CHECKING:
+    from fs_compat.nn.checkpoint import checkpoint_wrapper
+    from fs_compat.nn.data_parallel import FullyShardedDataParallel, ShardedDataParallel
+    from fs_compat.nn.misc import FlattenParamsWrapper
+
+__all__ = [
+    "FlattenParamsWrapper",
+    "FullyShardedDataParallel",
+    "ShardedDataParallel",
+    "auto_wrap",
+    "checkpoint_wrapper",
+    "config_auto_wrap_policy",
+    "default_auto_wrap_policy",
+    "enable_wrap",
+    "wrap",
+]
+__getattr__, __dir__ = lazy_exports(__name__)
