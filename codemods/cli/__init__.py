@@ -1,0 +1,42 @@
+"""The command line: the only part that prints. Each command is imported when it is asked for."""
+
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from codemods.cli.terminal import print_error
+
+COMMANDS = {
+    "verify": "show that the old and the new code train alike",
+    "convert": "merge or reshard the checkpoints that fairscale wrote",
+    "plan": "show how a model would be sharded",
+    "explain": "say what a finding's code means",
+}
+EXIT_DONE, EXIT_PENDING, EXIT_ERROR, EXIT_INTERRUPTED = 0, 1, 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # Any path prints in any locale.
+    command = arguments.pop(0) if _names_command(arguments) else "rewrite"
+    try:
+        code: int = importlib.import_module(f"{__name__}.{command}").main(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print_error("interrupted; run the same command again to finish")
+        return EXIT_INTERRUPTED
+    except BrokenPipeError:  # The reader has left, as `head` does. Python would complain again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return EXIT_ERROR
+    return code
+
+
+def _names_command(arguments: Sequence[str]) -> bool:
+    """Alone, `verify`, `convert` and `plan` could do nothing, so a folder of that name is meant if there is one."""
+    if not arguments or arguments[0] not in COMMANDS:
+        return False
+    return len(arguments) > 1 or not os.path.isdir(arguments[0])

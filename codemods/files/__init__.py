@@ -1,0 +1,1 @@
+"""Choosing, reading and safely writing a project's files."""
