@@ -10,8 +10,8 @@ import torch.utils.checkpoint
 from torch import nn
 
 from fs_compat._torch.recomputation import explain_mismatch, times_written
+from fs_compat.internal._nested import put_tensors, take_tensors
 from fs_compat.nn.checkpoint import _differences
-from fs_compat.nn.checkpoint._nested import put_tensors, take_tensors
 from fs_compat.nn.checkpoint._passes import current
 from fs_compat.nn.checkpoint._side_effects import Attributes, RandomState, norms_with_statistics, statistics_kept
 

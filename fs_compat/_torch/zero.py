@@ -1,0 +1,109 @@
+"""torch's ZeroRedundancyOptimizer, with fairscale's partition and broadcasts. Slow to import."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fs_compat._torch.gradient_hooks import broadcast_together
+
+with warnings.catch_warnings():
+    # Other optimizers of that package use TorchScript, which our users can do nothing about.
+    warnings.filterwarnings("ignore", ".*torch.jit", DeprecationWarning)
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+
+class PartitionedOptimizer(ZeroRedundancyOptimizer):
+    """Gives each parameter to the rank that fairscale chose, so that per-rank state and norms stay the same."""
+
+    broadcast_fp16 = False
+
+    def __init__(self, params: Any, optimizer_class: Any, group: Any, defaults: dict[str, Any]) -> None:
+        self._owners: dict[torch.Tensor, int] = {}
+        self._ever_trainable: set[torch.Tensor] = set()
+        super().__init__(params, optimizer_class, group, **defaults)
+        self.refresh_trainable()
+
+    def partition_parameters(self) -> list[list[dict[str, Any]]]:
+        """For each rank, the parameter groups with only the parameters that it owns."""
+        return self._partition_parameters()
+
+    def refresh_trainable(self) -> None:
+        """Take note of parameters that were unfrozen or moved. `step` does so too."""
+        parameters = self._all_params
+        self._default_device = parameters[0].device
+        self._is_trainable_mask = self._get_is_trainable_mask()
+        # One that is frozen again still moves while its owner has a gradient for it.
+        self._ever_trainable.update(parameter for parameter in parameters if parameter.requires_grad)
+
+    def step(self, closure: Callable[[], float] | None = None, **kwargs: Any) -> float | None:  # type: ignore[override]
+        """Update this rank's parameters, and exchange them. Keywords go to the wrapped optimizer."""
+        self.refresh_trainable()
+        loss = self._local_step(closure=closure, **kwargs)
+        self._sync_params()
+        return loss
+
+    def _owner_of_each(self) -> dict[torch.Tensor, int]:
+        return self._param_to_rank
+
+    def _gather_state(self, recipient: int | None) -> None:
+        self.refresh_trainable()
+        ZeroRedundancyOptimizer.consolidate_state_dict(self, recipient or 0)
+        if recipient is None:
+            box = [self._all_state_dicts]
+            dist.broadcast_object_list(box, dist.get_global_rank(self.process_group, 0), self.process_group)
+            self._all_state_dicts = box[0]
+
+    def _has_gathered_state(self) -> bool:
+        return bool(self._all_state_dicts)
+
+    def _adopt_state(self, state: dict[torch.Tensor, Any]) -> None:
+        """The wrapped optimizer's own loading would cast fp32 state to the dtype of fp16 parameters."""
+        self._sync_param_groups(self.param_groups, self.optim.param_groups)
+        self.optim.state.clear()
+        self.optim.state.update(state)
+        self.optim.__setstate__({"state": self.optim.state, "param_groups": self.optim.param_groups})  # Old formats.
+        self._sync_param_groups(self.optim.param_groups, self.param_groups)
+        self._all_state_dicts = []
+
+    # The rest replaces private methods of torch's.
+
+    @property
+    def _all_params(self) -> list[torch.Tensor]:  # type: ignore[override]
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def _verify_and_init_params(self, params: Any) -> Any:
+        return params  # torch's would use up a generator inside a group. Optimizer checks them again.
+
+    def _verify_same_dense_param_type(self) -> None:
+        """Our broadcasts can mix dtypes."""
+
+    def _partition_parameters(self, params_per_rank: Any = None) -> list[list[dict[str, Any]]]:
+        if not self._partition_parameters_cache:
+            loads = [0] * self.world_size
+            for parameter in self._all_params:
+                # An owner is for good, since it holds the state.
+                owner = self._owners.setdefault(parameter, loads.index(min(loads)))
+                loads[owner] += parameter.numel() if parameter.requires_grad else 1
+            self._partition_parameters_cache = [
+                [
+                    {**group, "params": [p for p in group["params"] if self._owners[p] == rank]}
+                    for group in self.param_groups
+                ]
+                for rank in range(self.world_size)
+            ]
+        return self._partition_parameters_cache
+
+    def _sync_params(self) -> None:
+        shards: list[list[torch.Tensor]] = [[] for _ in range(self.world_size)]
+        for parameter, owner in self._param_to_rank.items():
+            if parameter in self._ever_trainable:
+                shards[owner].append(parameter.data)
+        for owner, shard in enumerate(shards):
+            sent = [tensor.half() for tensor in shard] if self.broadcast_fp16 else shard
+            broadcast_together(sent, owner, self.process_group)
+            if self.broadcast_fp16:  # The owner takes the rounded values too, so that all ranks agree.
+                for tensor, rounded in zip(shard, sent, strict=True):
+                    tensor.copy_(rounded)

@@ -1,0 +1,78 @@
+"""Gradient scalers for ranks that each see only part of the gradient."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.optim import Optimizer
+
+from fs_compat._messages import warn_once
+from fs_compat._torch.scaling import AgreeingScaler, new_optimizer_record
+
+__all__ = ["GradScaler", "ShardedGradScaler"]
+
+_refresh_per_optimizer_state = new_optimizer_record  # A scaler that fairscale pickled names this.
+
+
+class _Scaler(AgreeingScaler):
+    def __init__(
+        self,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        enabled: bool = True,
+    ) -> None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        if enabled and device == "cpu":
+            warn_once(
+                "There is no GPU, and the gradient scaler works on the CPU. fairscale's turned itself off;"
+                " pass enabled=False for that."
+            )
+        torch.amp.GradScaler.__init__(self, device, init_scale, growth_factor, backoff_factor, growth_interval, enabled)
+
+
+class GradScaler(_Scaler):
+    """torch's scaler, which also takes fp16 gradients. Where they are sharded, all ranks skip a step together."""
+
+    def _agree(self, optimizer: Optimizer, overflow: torch.Tensor) -> torch.Tensor:
+        if (group := getattr(optimizer, "process_group", None)) is not None:  # OSS, which is slow to import.
+            anywhere = _on_any_rank(overflow, group)
+        elif any(getattr(p, "_is_sharded", False) for group in optimizer.param_groups for p in group["params"]):
+            anywhere = _on_any_rank(overflow, None)
+        else:
+            return overflow
+        if anywhere != overflow:
+            warn_once(
+                "GradScaler skips this step on every rank, since one overflowed. fairscale's skipped it only there,"
+                " so results will differ from a run on fairscale."
+            )
+        return anywhere
+
+
+class ShardedGradScaler(_Scaler):
+    """A scaler with which an overflow on one rank of `process_group` skips the step on all."""
+
+    def __init__(
+        self,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        enabled: bool = True,
+        process_group: Any = None,
+    ) -> None:
+        super().__init__(init_scale, growth_factor, backoff_factor, growth_interval, enabled)
+        self.group = process_group
+
+    def _agree(self, optimizer: Optimizer, overflow: torch.Tensor) -> torch.Tensor:
+        return _on_any_rank(overflow, self.group)
+
+
+def _on_any_rank(overflow: torch.Tensor, group: Any) -> torch.Tensor:
+    if not dist.is_initialized():
+        return overflow
+    needs_gpu = overflow.is_cpu and dist.get_backend(group) == dist.Backend.NCCL
+    shared = overflow.cuda() if needs_gpu else overflow.clone()
+    dist.all_reduce(shared, dist.ReduceOp.MAX, group)
+    return shared.to(overflow.device)
