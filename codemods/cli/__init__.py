@@ -22,7 +22,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # Any path prints in any locale.
-    command = arguments.pop(0) if _names_command(arguments) else "rewrite"
+    command = arguments.pop(0) if arguments and arguments[0] in COMMANDS else "rewrite"
+    if command in COMMANDS and os.path.isdir(command) and all(argument.startswith("-") for argument in arguments):
+        print(f"fs-migrate: {command} is a command; to migrate the folder, write ./{command}", file=sys.stderr)
     try:
         code: int = importlib.import_module(f"{__name__}.{command}").main(arguments)
         sys.stdout.flush()
@@ -33,10 +35,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return EXIT_ERROR
     return code
-
-
-def _names_command(arguments: Sequence[str]) -> bool:
-    """Alone, `verify`, `convert` and `plan` could do nothing, so a folder of that name is meant if there is one."""
-    if not arguments or arguments[0] not in COMMANDS:
-        return False
-    return len(arguments) > 1 or not os.path.isdir(arguments[0])

@@ -1,13 +1,14 @@
 """Safe text, colours and a progress bar."""
 
+import argparse
 import os
 import sys
 import time
-from typing import Literal, TextIO
+from typing import Literal, NoReturn, TextIO
 
 from codemods.report.escaping import clean
 
-__all__ = ["Palette", "ProgressBar", "clean", "print_error"]
+__all__ = ["Palette", "Parser", "ProgressBar", "clean", "print_error"]
 
 Style = Literal["bold", "dim", "red", "green", "yellow", "blue", "cyan"]
 _CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34, "cyan": 36}
@@ -56,6 +57,13 @@ class ProgressBar:
         self._stream.write(f"\r{line:<{self._drawn}}\r")
         self._stream.flush()
         self._drawn = len(line)
+
+
+class Parser(argparse.ArgumentParser):
+    """argparse repeats wrong arguments in its errors, and those may be file names."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(clean(message))
 
 
 def print_error(message: str) -> None:

@@ -6,7 +6,8 @@ import re
 from collections.abc import Collection
 
 PROJECT_MARKERS = frozenset({".git", "pyproject.toml", "setup.py", "setup.cfg"})
-JOURNAL_PREFIX = ".fs-migrate-"
+JOURNAL_PREFIX, JOURNAL_SUFFIX = ".fs-migrate-", ".journal"
+LEFTOVER = re.compile(r"\.fs-migrate-[0-9a-f]{12}(-\d+)?\.(journal|new|old)")
 
 # Never a project's own code, and too ordinary to mention.
 _TOOL_FOLDERS = frozenset(
@@ -55,7 +56,7 @@ def role_of(path: str, name: str, *, named: bool = False) -> Role | None:
 
 
 def is_tool_folder(name: str) -> bool:
-    return name in _TOOL_FOLDERS or name.endswith((".egg-info", ".dist-info")) or name.startswith(JOURNAL_PREFIX)
+    return name in _TOOL_FOLDERS or name.endswith((".egg-info", ".dist-info"))
 
 
 def foreign_folder(path: str, children: Collection[str], *, beside_project: bool) -> str | None:

@@ -26,8 +26,8 @@ class Selection:
     findings: list[Finding]
     links: dict[Path, Path]  # Link -> the listed file, or walked folder, that it gives a second module name.
     dependency_files: dict[Path, bool]  # Whether each may be rewritten.
-    other_files: list[Path]  # Requested scripts and configuration.
-    journals: list[Path]  # What interrupted runs left behind.
+    other_files: dict[Path, bool]  # Scripts and configuration, and whether each was requested.
+    leftovers: list[Path]  # The journals and staged files of interrupted runs.
 
 
 def select(paths: Sequence[Path], exclude: Sequence[str]) -> Selection:
@@ -64,8 +64,8 @@ def select(paths: Sequence[Path], exclude: Sequence[str]) -> Selection:
             for path, (role, wanted) in files.items()
             if role is Role.DEPENDENCIES or path.name == "setup.py"
         },
-        other_files=[path for path, (role, wanted) in files.items() if role is Role.OTHER and wanted],
-        journals=sorted(map(Path, found.journals)),
+        other_files={path: wanted for path, (role, wanted) in files.items() if role is Role.OTHER},
+        leftovers=sorted(map(Path, found.leftovers)),
     )
 
 
@@ -119,7 +119,10 @@ def _refuse(path: Path, excludes: Sequence[Patterns], found: Found) -> bool:
         if not step.is_relative_to(project):
             break
         is_folder = step != path or path.is_dir()
-        if step != project and leaves_out(excludes, str(step), is_folder):
+        # A project's own patterns are not about the project's own name.
+        if (step != project or not (project / "pyproject.toml").exists()) and leaves_out(
+            excludes, str(step), is_folder
+        ):
             found.skip(str(step), "excluded")
             return True
         if is_folder and step != project and (what := roles.vendored_library(str(step))):

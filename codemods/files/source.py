@@ -73,10 +73,10 @@ def read_source(path: Path) -> Source:
     return load_source(path, read_bytes(path, MAX_NOTEBOOK_BYTES if _is_notebook(path) else MAX_FILE_BYTES))
 
 
-def load_source(path: Path, data: bytes) -> Source:
-    """What `read_source` would give if `path` held `data`."""
+def load_source(path: Path, data: bytes, *, strict: bool = True) -> Source:
+    """What `read_source` would give if `path` held `data`; unless `strict`, what `read_text` would."""
     try:
-        return Source(decode(path, data))
+        return Source(decode(path, data, strict=strict))
     except SourceError as error:
         # Python imports a file whose stray bytes all lie in comments.
         if error.finding.kind is codes.UNDECODABLE and not _is_notebook(path) and syntax.parses(data):
@@ -86,7 +86,7 @@ def load_source(path: Path, data: bytes) -> Source:
 
 def read_text(path: Path) -> Source:
     """Read a file that is not Python, and so may be in any encoding without saying which."""
-    return Source(decode(path, read_bytes(path), strict=False))
+    return load_source(path, read_bytes(path), strict=False)
 
 
 def _is_notebook(path: Path) -> bool:

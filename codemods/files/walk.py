@@ -22,7 +22,7 @@ class Found:
     roles: dict[str, Role] = dataclasses.field(default_factory=dict)
     requested: set[str] = dataclasses.field(default_factory=set)
     links: dict[str, bool] = dataclasses.field(default_factory=dict)  # Whether each lies in a requested folder.
-    journals: set[str] = dataclasses.field(default_factory=set)
+    leftovers: set[str] = dataclasses.field(default_factory=set)
     findings: list[Finding] = dataclasses.field(default_factory=list)
 
     def skip(self, path: str, what: str) -> None:
@@ -76,8 +76,8 @@ class Walk:
         here = _Visit(folder, requested, ignores, ignored, is_project or folder in self._given)
         inner = []
         for name, entry in sorted(entries.items()):
-            if name.startswith(roles.JOURNAL_PREFIX):
-                self._found.journals.add(entry.path)
+            if roles.LEFTOVER.fullmatch(name):
+                self._found.leftovers.add(entry.path)
             elif entry.is_symlink():
                 self._link(entry, here)
             elif entry.is_dir():

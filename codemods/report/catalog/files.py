@@ -106,6 +106,22 @@ EDITED_MEANWHILE = Kind(
     "it were left as they were.",
     "Run fs-migrate again.",
 )
+INTERRUPTED = Kind(
+    "FS015",
+    "interrupted-run",
+    Severity.ERROR,
+    "An earlier run was killed between writing files that belong together, and left a journal. Nothing is analysed "
+    "until that group is wholly old or wholly new.",
+    "Run fs-migrate on the same paths without --check or --diff. If it cannot finish, restore the group's files from "
+    "version control and delete the journal.",
+)
+INTERNAL_ERROR = Kind(
+    "FS016",
+    "internal-error",
+    Severity.ERROR,
+    "fs-migrate failed through a fault of its own. The files concerned were left as they were.",
+    "Report the message with the code that causes it. Until then, try --target compat or --exclude.",
+)
 SKIPPED = Kind(
     "FS020",
     "skipped",
@@ -113,4 +129,85 @@ SKIPPED = Kind(
     "Virtual environments, build output, copies of fairscale, excluded paths, paths that git ignores and links that "
     "lead elsewhere are not rewritten.",
     "To migrate one, name it on the command line and drop any pattern that excludes it.",
+)
+UNUSED_SETTINGS = Kind(
+    "FS021",
+    "unused-settings",
+    Severity.NOTE,
+    "One run has one set of settings, those of the project around the given paths. A project nested inside it has a "
+    "[tool.fs-migrate] table of its own, which was not used.",
+    "Exclude the inner project, and run fs-migrate on it separately.",
+)
+ADD_REQUIREMENT = Kind(
+    "FS030",
+    "add-fs-compat",
+    Severity.ACTION,
+    "The code imports fs_compat, and this file still installs only fairscale. fs-migrate never writes a bare "
+    "`fs-compat`, because that name on PyPI is not this project's.",
+    "Add fs-compat by its git URL or path, or run again with --requirement 'fs-compat @ git+URL'.",
+    before="fairscale==0.4.13",
+    after="fs-compat @ git+https://example.com/fs-compat.git",
+)
+INSTALL_COMPAT = Kind(
+    "FS031",
+    "install-fs-compat",
+    Severity.NOTE,
+    "The code imports fs_compat, and no dependency file of the project lists it or fairscale.",
+    "Install fs-compat, from its git URL or path, wherever this code runs.",
+)
+HIDDEN_IMPORT = Kind(
+    "FS032",
+    "try-hides-fs-compat",
+    Severity.NOTE,
+    "This `try` swallows a failed import of fs_compat, and no dependency file installs it. Where it is missing, "
+    "training would go on with the feature turned off.",
+    "Install fs-compat wherever this code runs, or take the import out of the `try`.",
+    before="try:\n    from fs_compat.nn import checkpoint_wrapper\nexcept ImportError:\n    pass",
+    after="from fs_compat.nn import checkpoint_wrapper",
+)
+STILL_INSTALLED = Kind(
+    "FS033",
+    "installs-fairscale",
+    Severity.ACTION,
+    "A Dockerfile, a script, a notebook's shell line or a dependency in a form that fs-migrate does not edit installs "
+    "fairscale, which the code has stopped needing.",
+    "Remove fairscale here. If the code imports fs_compat, install that from its git URL or path instead.",
+    before="RUN pip install torch fairscale",
+    after="RUN pip install torch",
+)
+NAMED_OUTSIDE_PYTHON = Kind(
+    "FS034",
+    "fairscale-outside-python",
+    Severity.ACTION,
+    "A configuration file, a script or a notebook's magic names one of fairscale's modules, so the dependency stays. "
+    "Objects that are built from it do not work together with migrated code: an `enable_wrap` and a `wrap` from "
+    "different libraries shard nothing.",
+    "Migrate with --target compat and write fs_compat here, or build the object in Python.",
+    before="_target_: fairscale.optim.OSS",
+    after="_target_: fs_compat.optim.OSS",
+)
+OLD_TORCH = Kind(
+    "FS035",
+    "torch-too-old",
+    Severity.ACTION,
+    "A pin keeps torch below the release that the rewritten code needs.",
+    "Raise the pin.",
+    before="torch==1.12.1",
+    after="torch==2.13.0",
+)
+USED_BY_LIBRARY = Kind(
+    "FS036",
+    "library-needs-fairscale",
+    Severity.ACTION,
+    "This option makes another library import fairscale, so the dependency stays.",
+    "Use that library's option for torch's own FSDP, or call fs_compat.install() before importing it.",
+    before='Trainer(strategy="ddp_sharded")',
+    after='Trainer(strategy="fsdp_native")',
+)
+STALE_DEPENDENCY = Kind(
+    "FS037",
+    "stale-dependency",
+    Severity.NOTE,
+    "A lock file, or a dependency file outside the given paths, lists a package that the code has stopped needing.",
+    "Generate a lock file again with its own tool. Name a dependency file on the command line to have it edited.",
 )

@@ -1,0 +1,112 @@
+"""One dependency file of any format."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from codemods.files.config import load_toml
+from codemods.files.dependencies import line_formats
+from codemods.files.dependencies.entries import Entry
+from codemods.files.dependencies.mentions import IGNORE_COMMENT
+from codemods.files.dependencies.pyproject import pyproject
+from codemods.files.dependencies.requirement import Requirement
+from codemods.files.dependencies.setup_script import setup_script
+from codemods.files.errors import SourceError, about_file
+from codemods.files.source import Source, load_source, read_source, read_text
+from codemods.files.text import Edit
+from codemods.report.catalog import files as codes
+from codemods.report.findings import Location
+
+# fairscale as an item in a layout that no reader knows, such as a YAML list in brackets.
+_STRAY = re.compile(r"""(?im)^[^#\n]*?[\[,]\s*["']?(fairscale)\s*["'<>=~,\]]""")
+
+
+class Manifest:
+    def __init__(self, path: Path, data: bytes | None = None) -> None:
+        """`data` stands in for the file's bytes when an earlier step has rewritten them. Raises SourceError."""
+        self.path = path
+        if path.suffix == ".py":
+            self.source = read_source(path) if data is None else load_source(path, data)
+        else:
+            self.source = read_text(path)
+        self.entries = [entry for entry in _entries(self.source) if not self._is_ignored(entry)]
+
+    def named(self, *names: str) -> list[Entry]:
+        return [entry for entry in self.entries if entry.name in names]
+
+    def locate(self, entry: Entry) -> Location:
+        return self.source.locate_offset(entry.start)
+
+    def declares(self, requirement: Requirement | None) -> bool:
+        if requirement and (self.named(requirement.name) or requirement.line in self.source.text):
+            return True
+        return bool(self.named("fs-compat"))
+
+    def without_fairscale(self) -> bytes | None:
+        """None if any entry is beyond us: the others may then depend on it."""
+        removals = [entry.removal for entry in self.named("fairscale")]
+        if None in removals:
+            return None
+        return self._render([edit for removal in removals for edit in removal or []])
+
+    def with_compat(self, requirement: Requirement, *, keep_fairscale: bool) -> bytes | None:
+        edits = []
+        for entry in self.named("fairscale"):
+            spelled = entry.spell(requirement)
+            if spelled is None:
+                return None
+            if not spelled:
+                edits += [] if keep_fairscale else entry.removal or []
+            elif keep_fairscale:
+                edits.append(Edit(entry.start, entry.start, spelled + entry.separator))
+            else:
+                edits.append(Edit(entry.start, entry.end, spelled))
+        return self._render(edits)
+
+    def _is_ignored(self, entry: Entry) -> bool:
+        end = self.source.text.find("\n", entry.end)
+        return bool(IGNORE_COMMENT.search(self.source.text[entry.end : None if end < 0 else end]))
+
+    def _render(self, edits: Sequence[Edit]) -> bytes | None:
+        """The edited bytes, if they are still valid."""
+        text = self.source.text
+        last = max(edits, key=lambda edit: edit.end, default=None)
+        if last and last.end == len(text) and not last.text and not text.endswith("\n") and last.start:
+            edits = [*edits, Edit(last.start - 1, last.start, "")] if text[last.start - 1] == "\n" else edits
+        try:
+            data = self.source.render(_merged(edits))
+            if self.path.suffix == ".py":
+                load_source(self.path, data).parse()
+            elif self.path.suffix == ".toml":
+                load_toml(load_source(self.path, data, strict=False).text)
+        except (SourceError, ValueError):
+            return None
+        return data
+
+
+def _merged(edits: Sequence[Edit]) -> list[Edit]:
+    """Neighbouring removals may claim the same comma or line end."""
+    merged: list[Edit] = []
+    for edit in sorted(edits, key=lambda edit: edit.start):
+        if merged and edit.start < merged[-1].end and not edit.text:
+            merged[-1] = Edit(merged[-1].start, max(edit.end, merged[-1].end), merged[-1].text)
+        else:
+            merged.append(edit)
+    return merged
+
+
+def _entries(source: Source) -> list[Entry]:
+    suffix, text = source.path.suffix, source.text
+    if suffix == ".py":
+        return list(setup_script(source))
+    if suffix == ".cfg":
+        return list(line_formats.setup_cfg(text))
+    if suffix == ".toml":
+        try:
+            return list(pyproject(text))
+        except ValueError as error:
+            raise SourceError(about_file(codes.SYNTAX_ERROR, source.path, f"is not valid TOML: {error}")) from None
+    if suffix in (".yml", ".yaml"):
+        strays = [Entry("fairscale", "", *match.span(1), None, lambda _: None, "") for match in _STRAY.finditer(text)]
+        return [*line_formats.conda_environment(text), *strays]
+    return list(line_formats.requirements_file(text))

@@ -1,0 +1,113 @@
+"""Places outside Python code and dependency lists that install fairscale, use it, or pin torch. None is rewritten."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from codemods.files.dependencies.versions import stay_below
+from codemods.files.selection import Selection
+from codemods.files.source import Source, SourceError, mentions, read_source, read_text
+from codemods.report.catalog import files as codes
+from codemods.report.findings import Finding, Location
+
+IGNORE_COMMENT = re.compile(r"#\s*fs-migrate:\s*ignore\b")
+
+_MODULE = re.compile(
+    r"(?<![\w./-])fairscale\.(nn|optim|experimental|internal|utils|fair_dev)\b[\w.]*(?![\w.]*[*\]])"
+    r"|\b(import\s+fairscale\b|from\s+fairscale\s+import\b)"
+)
+_PACKAGE = re.compile(r"(?<![\w.-])fairscale(\.git)?(?![\w-]|\.\w|::|/(?!archive))", re.IGNORECASE)
+_INSTALLS = re.compile(r"\b(install|add|clone|wheel)\b")
+_TORCH_PIN = re.compile(r"(?<![\w./-])(?:py)?torch((?:[=<>~]=?\d[\w.*+]*,?)+)|pytorch/pytorch:(\d+\.\d+)")
+_COMMENT = re.compile(r"(^|\s)(#|//\s).*")
+_OPTIONS_OF_LIBRARIES = {
+    "pytorch_lightning": r"(?<![\w-])(ddp_(fully_)?sharded\w*|DDP(Spawn|Fully)?Sharded(Strategy|Plugin))\b",
+    "transformers": r"""--sharded_ddp\b|(?<![\w.])sharded_ddp["']?\s*[=:]\s*["'\[]*(True|true|simple|zero_dp)""",
+    "fairseq": r"""ddp[-_]backend["']?[ =:,]+["']?fully_sharded""",
+}
+
+
+@dataclasses.dataclass
+class Mentions:
+    uses: list[Finding] = dataclasses.field(default_factory=list)
+    installs: list[Location] = dataclasses.field(default_factory=list)
+    locks: list[Path] = dataclasses.field(default_factory=list)
+    old_torch: list[Location] = dataclasses.field(default_factory=list)
+
+
+def find_mentions(selection: Selection, minimum_torch: tuple[int, int] | None) -> Mentions:
+    found = Mentions()
+    notebooks = [path for path in (*selection.requested, *selection.context) if path.suffix == ".ipynb"]
+    words = [
+        "fairscale",
+        "FairScale",
+        "Fairscale",
+        *(["torch=", "torch<", "torch~", "pytorch:"] if minimum_torch else []),
+    ]
+    for path in (*selection.other_files, *notebooks):
+        if path.suffix == ".lock":
+            found.locks += [path] if mentions(path, ['"fairscale"']) else []
+        elif mentions(path, words) and (source := _read(path)):
+            _scan(source, minimum_torch, found)
+    return found
+
+
+def library_options(selection: Selection) -> Iterator[Finding]:
+    """Options that make a library import fairscale, unless the project is that library."""
+    python = [*selection.requested, *selection.context]
+    own = {path.parent.name for path in python if path.name == "__init__.py"}
+    options = {library: re.compile(option) for library, option in _OPTIONS_OF_LIBRARIES.items() if library not in own}
+    for path in (*python, *selection.other_files):
+        if not (
+            mentions(path, ["_sharded", "sharded_ddp", "ShardedStrategy", "ShardedPlugin"]) and (source := _read(path))
+        ):
+            continue
+        is_python = path not in selection.other_files
+        for library, option in options.items():
+            # In Python these words may as well be the project's own, so the file must name the library too.
+            if is_python and library.removeprefix("pytorch_") not in source.text:
+                continue
+            for place, code in _lines(source, magics_only=False):
+                if match := option.search(code):
+                    message = f"this option makes {library} import fairscale"
+                    yield Finding(codes.USED_BY_LIBRARY, _at(place, match), message)
+
+
+def _scan(source: Source, minimum_torch: tuple[int, int] | None, found: Mentions) -> None:
+    is_config = source.path.suffix in (".toml", ".cfg", ".ini")  # Linters' settings name modules, too.
+    is_list = source.path.name.startswith(("Pipfile", "constraints")) or source.path.name == "tox.ini"
+    command = ""
+    for place, code in _lines(source, magics_only=True):
+        command = f"{command} {code}" if command.rstrip().endswith("\\") else code
+        if (module := _MODULE.search(code)) and not is_config:
+            message = f"`{module[0]}` is outside Python code, so it was not rewritten"
+            found.uses.append(Finding(codes.NAMED_OUTSIDE_PYTHON, _at(place, module), message))
+        elif package := _PACKAGE.search(code):
+            is_listed = is_list and not code[: package.start()].strip()
+            is_pinned = re.match(r"\s*([=<>~]=|>)\s*\d", code[package.end() :])
+            if is_listed or is_pinned or _INSTALLS.search(command):
+                found.installs.append(_at(place, package))
+        if minimum_torch and (pin := _TORCH_PIN.search(code)) and stay_below(pin[1] or pin[2], minimum_torch):
+            found.old_torch.append(_at(place, pin))
+
+
+def _read(path: Path) -> Source | None:
+    try:
+        return read_source(path) if path.suffix == ".ipynb" else read_text(path)
+    except SourceError:  # Data under a configuration's suffix; or a broken notebook, which the analysis reports.
+        return None
+
+
+def _lines(source: Source, *, magics_only: bool) -> Iterator[tuple[Location, str]]:
+    """Each line and its text without a comment."""
+    for number, line in enumerate(source.text.split("\n"), start=1):
+        place = source.locate(number, 0) if source.notebook is None or source.notebook.cells else Location(source.path)
+        if source.notebook and magics_only and (line == place.source_line or line.startswith("#")):
+            continue
+        if not IGNORE_COMMENT.search(place.source_line):
+            yield place, _COMMENT.sub("", place.source_line)
+
+
+def _at(place: Location, match: re.Match[str]) -> Location:
+    return dataclasses.replace(place, column=match.start() + 1)

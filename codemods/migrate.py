@@ -1,0 +1,162 @@
+"""The pipeline: find, decide, edit and check in `plan`; write in `apply`."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from codemods.analysis import analyse
+from codemods.analysis.outcomes import Outcome, Target
+from codemods.files import config
+from codemods.files.dependencies.update import Needs, update_dependencies
+from codemods.files.errors import SourceError, about_file
+from codemods.files.roles import JOURNAL_SUFFIX
+from codemods.files.selection import Selection, select
+from codemods.files.writing import Change, locked, recover, write_together
+from codemods.report.catalog import files as codes
+from codemods.report.findings import Finding, Severity
+
+Progress = Callable[[int, int], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    target: Target = Target.FSDP2
+    unsafe: bool = False
+    exclude: Sequence[str] = ()
+    requirement: str | None = None
+    source: Path | None = None  # The pyproject.toml that they came from.
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """Files that are written together or not at all, and where their features end up."""
+
+    changes: list[Change]
+    outcomes: list[Outcome]
+
+
+@dataclasses.dataclass(frozen=True)
+class Migration:
+    paths: Sequence[Path]
+    settings: Settings
+    selection: Selection
+    findings: list[Finding]
+    batches: list[Batch] = dataclasses.field(default_factory=list)
+    dependency_changes: list[Change] = dataclasses.field(default_factory=list)  # Written only after every batch.
+
+    @property
+    def changes(self) -> list[Change]:
+        """One for each file, in the order of their paths."""
+        merged: dict[Path, Change] = {}
+        for change in [*(change for batch in self.batches for change in batch.changes), *self.dependency_changes]:
+            merged[change.path] = Change(change.path, merged.get(change.path, change).old, change.new)
+        return [merged[path] for path in sorted(merged)]
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return [outcome for batch in self.batches for outcome in batch.outcomes]
+
+    def has(self, severity: Severity) -> bool:
+        return any(finding.kind.severity is severity for finding in self.findings)
+
+
+def plan(paths: Sequence[Path], settings: Settings, progress: Progress | None = None) -> Migration:
+    """Work out every change, and write nothing."""
+    selection = select(paths, settings.exclude)
+    findings = [*selection.findings, *_unused_settings(selection, settings)]
+    if journals := _journals(selection):
+        findings += [about_file(codes.INTERRUPTED, path, "an earlier run was interrupted") for path in journals]
+        return Migration(paths, settings, selection, findings)
+    try:
+        analysis = analyse(selection, settings.target, settings.unsafe, progress)
+    except Exception as error:
+        return Migration(paths, settings, selection, [*findings, _failure(error, selection.root)])
+    findings += analysis.findings
+
+    batches = []
+    for done, group in enumerate(analysis.groups):
+        changes = []
+        if group.has_edits:
+            from codemods.rules import rewrite  # It brings libcst.
+
+            if progress:
+                progress(done, len(analysis.groups))
+            try:
+                changes = [
+                    Change(source.path, source.data, new) for source, new in rewrite(group) if new != source.data
+                ]
+            except Exception as error:
+                first = next((path for outcome in group.outcomes for path in outcome.paths), selection.root)
+                findings.append(_failure(error, first))
+                continue
+        batches.append(Batch(changes, list(group.outcomes)))
+
+    unread = any(finding.kind is codes.UNREADABLE for finding in findings)
+    needs = Needs(
+        fairscale=analysis.needs_fairscale or unread or len(batches) < len(analysis.groups),
+        compat=analysis.needs_compat,
+        minimum_torch=analysis.minimum_torch,
+        guarded_imports=analysis.guarded_imports,
+    )
+    rewritten = {change.path: change.new for batch in batches for change in batch.changes}
+    dependency_changes, remarks = update_dependencies(selection, needs, settings.requirement, rewritten)
+    return Migration(paths, settings, selection, [*findings, *remarks], batches, dependency_changes)
+
+
+def apply(migration: Migration, progress: Progress | None = None) -> Migration:
+    """Write the changes. The result holds those that were written, and findings about the others."""
+    selection = migration.selection
+    with locked(selection.root):
+        if failures := recover(selection.leftovers, selection.root):
+            return Migration(migration.paths, migration.settings, selection, [*selection.findings, *failures])
+        if _journals(selection):
+            migration = plan(migration.paths, migration.settings, progress)
+        findings = list(migration.findings)
+
+        def written(changes: Sequence[Change]) -> bool:
+            try:
+                write_together(changes)
+            except SourceError as error:
+                findings.append(error.finding)
+                return False
+            return True
+
+        batches = [batch for batch in migration.batches if not batch.changes or written(batch.changes)]
+        complete = len(batches) == len(migration.batches)
+        dependency_changes = [change for change in migration.dependency_changes if complete and written([change])]
+    if not complete:  # What was left unwritten still needs fairscale.
+        findings = [
+            finding for finding in findings if finding.kind not in (codes.STILL_INSTALLED, codes.STALE_DEPENDENCY)
+        ]
+    return dataclasses.replace(migration, findings=findings, batches=batches, dependency_changes=dependency_changes)
+
+
+def _journals(selection: Selection) -> list[Path]:
+    return [path for path in selection.leftovers if path.suffix == JOURNAL_SUFFIX]
+
+
+def _unused_settings(selection: Selection, settings: Settings) -> list[Finding]:
+    def has_table(path: Path) -> bool:
+        try:
+            return bool(config.table_in(path))
+        except ValueError:
+            return True
+
+    inner = [
+        path
+        for path, requested in selection.dependency_files.items()
+        if requested and path.name == "pyproject.toml" and path != settings.source and path.parent != selection.root
+    ]
+    return [
+        about_file(codes.UNUSED_SETTINGS, path, "these settings were not used") for path in inner if has_table(path)
+    ]
+
+
+def _failure(error: Exception, path: Path) -> Finding:
+    if isinstance(error, SourceError):
+        return error.finding
+    import traceback
+
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    where = f"{Path(frame.filename).name}:{frame.lineno}"
+    return about_file(codes.INTERNAL_ERROR, path, f"internal error at {where}: {type(error).__name__}: {error}")
