@@ -11,6 +11,7 @@ _ESCAPE = re.compile(r"[%!?]|[\w.*]+\?\??[ \t]*$", re.MULTILINE)
 _ASSIGNED = re.compile(r"[\w.]+([ \t]*,[ \t]*[\w.]+)*[ \t]*=[ \t]*(?=[%!])")
 _WITHOUT_PERCENT = re.compile(r"(pip|conda|mamba|cd|ls|cat|cp|mv|rm|mkdir|env|run|load_ext|autoreload|matplotlib) ")
 _TO_LINE_END = re.compile(r"(\\\n|[^\n])*")
+_INDENTED_CELL = re.compile(r"([ \t]*(#.*)?\n)*[ \t]+[^\s#]")
 _INDENT = re.compile(r"[ \t\f]*")
 _TOKEN = re.compile(
     r"""#[^\n]*|\\\n|(?P<quote>\"\"\"|''')(\\.|[^\\])*?(?P=quote)|"(\\.|[^\\"\n])*"|'(\\.|[^\\'\n])*'"""
@@ -27,7 +28,7 @@ class Masks:
         self.hidden: dict[str, str] = {}
 
     def mask(self, cell: str) -> str:
-        """`cell` as Python, with every line where it was."""
+        """`cell` as Python, line for line. An indented cell, which IPython accepts, gains a first line."""
         first = cell.lstrip()
         if first.startswith("%%") and not _PYTHON_CELL.match(first):
             return self._hide(cell)
@@ -41,24 +42,27 @@ class Masks:
                 masked = cell[start:end]
             pieces += [cell[position:start], masked, cell[end : end + 1]]
             position = end + 1
-        return "".join(pieces)
+        masked = "".join(pieces)
+        return self._hide("", "if {}:\n") + masked if _INDENTED_CELL.match(masked) else masked
 
     def unmask(self, text: str) -> str:
-        pattern = rf"{self._stem}\d+\(\n*\)(; )?"
+        pattern = rf"if {self._stem}\d+\(\):\n|{self._stem}\d+\(\n*\)(; )?"
         return re.sub(pattern, lambda match: self.hidden.get(match[0], match[0]), text)
 
     def _mask_line(self, line: str) -> str | None:
-        if (timed := _PYTHON_LINE.match(line)) and parses(f"pass; {line[timed.end() :]}"):
-            return self._hide(timed[0], "; ") + line[timed.end() :]
-        if assigned := _ASSIGNED.match(line):
-            return assigned[0] + (self._hide(line[assigned.end() :]))
+        assigned = _ASSIGNED.match(line)
+        target, magic = line[: assigned.end() if assigned else 0], line[assigned.end() if assigned else 0 :]
+        if (timed := _PYTHON_LINE.match(magic)) and parses(f"pass; {magic[timed.end() :]}"):
+            return target + self._hide(timed[0], "{}; ") + magic[timed.end() :]
+        if assigned:
+            return target + self._hide(magic)
         if _ESCAPE.match(line) or (_WITHOUT_PERCENT.match(line) and "= " not in line and not parses(line)):
             return self._hide(line)
         return None
 
-    def _hide(self, original: str, suffix: str = "") -> str:
+    def _hide(self, original: str, frame: str = "{}") -> str:
         line_ends = "\n" * original.count("\n")
-        mask = f"{self._stem}{len(self.hidden)}({line_ends}){suffix}"
+        mask = frame.format(f"{self._stem}{len(self.hidden)}({line_ends})")
         self.hidden[mask] = original
         return mask
 

@@ -28,6 +28,10 @@ class Cell:
     masked: str
     route: tuple[str | int, ...]  # The keys that lead to its source in the JSON.
 
+    @property
+    def code(self) -> str:
+        return unify_line_ends(self.raw)
+
 
 class Notebook:
     def __init__(self, path: Path, raw: str) -> None:
@@ -52,9 +56,10 @@ class Notebook:
     def locate(self, line: int, column: int) -> Location:
         index = min(bisect.bisect_right(self._first_lines, line), len(self.cells)) - 1
         cell = self.cells[index]
-        lines = unify_line_ends(cell.raw).split("\n")
-        row = min(line - self._first_lines[index], len(lines) - 1)
-        column = len(self.masks.unmask(cell.masked.split("\n")[row][:column]))
+        lines, masked = cell.code.split("\n"), cell.masked.split("\n")
+        row = min(line - self._first_lines[index], len(masked) - 1)
+        column = len(self.masks.unmask(masked[row][:column]))
+        row = max(row - (len(masked) - len(lines)), 0)
         return Location(self._path, row + 1, column + 1, lines[row], cell.number)
 
     def render(self, edits: Sequence[Edit]) -> str:
@@ -66,7 +71,7 @@ class Notebook:
             message = "the rewrite would merge two cells or disturb a magic"
             raise SourceError(about_file(codes.UNRENDERABLE, self._path, message))
         changed = {
-            cell.route: splice(cell.raw, [Edit(0, len(unify_line_ends(cell.raw)), self.masks.unmask(code))])
+            cell.route: splice(cell.raw, [Edit(0, len(cell.code), self.masks.unmask(code))])
             for cell, part in zip(self.cells, parts, strict=True)
             if (code := part.removesuffix("\n")) != cell.masked
         }
@@ -138,5 +143,5 @@ def _dump_like(old: str, code: str, escape: bool) -> str:
     if not lines or not spans:
         return f"[{', '.join(lines)}]"
     opening, closing = old[: spans[0][0]], old[spans[-1][1] :]
-    comma = old[spans[0][1] : spans[1][0]] if len(spans) > 1 else f",{opening[1:]}"
+    comma = old[spans[0][1] : spans[1][0]] if len(spans) > 1 else f",{opening[1:] or ' '}"
     return opening + comma.join(lines) + closing

@@ -21,7 +21,7 @@ class Patterns:
 
     def __init__(self, base: str, lines: Iterable[str]) -> None:
         self._prefix = os.path.join(base, "")
-        self._rules = [rule for line in lines if (rule := _compile(line))][::-1]
+        self._rules = [rule for line in lines if (rule := _compile(_bytewise(line)))][::-1]
 
     @classmethod
     def from_file(cls, base: str, path: str) -> "Patterns":
@@ -36,7 +36,7 @@ class Patterns:
         """True if the last pattern that matches leaves `path` out, False if it takes it back, None without one."""
         if not self._rules or not path.startswith(self._prefix):
             return None
-        relative = path[len(self._prefix) :].replace(os.sep, "/")
+        relative = _bytewise(path[len(self._prefix) :].replace(os.sep, "/"))
         name = relative.rpartition("/")[2]
         for regex, negated, folders_only, anchored in self._rules:
             if (is_folder or not folders_only) and regex.fullmatch(relative if anchored else name):
@@ -50,6 +50,11 @@ def leaves_out(layers: Sequence[Patterns], path: str, is_folder: bool) -> bool:
         if (verdict := layer.verdict(path, is_folder)) is not None:
             return verdict
     return False
+
+
+def _bytewise(text: str) -> str:
+    """To git, `?` is one byte. This also keeps the locale out of it."""
+    return text if text.isascii() else os.fsencode(text).decode("latin-1")
 
 
 def _compile(line: str) -> _Rule | None:

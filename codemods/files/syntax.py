@@ -87,7 +87,7 @@ def _diagnose(error: SyntaxError, text: str) -> ParseError:
 
 
 def _check_depth(tree: ast.Module, text: str, line_starts: Sequence[int]) -> None:
-    """Measure depth as libcst will meet it: it nests the chains of `or` and of adjacent strings that ast flattens."""
+    """Measure depth as libcst will meet it: it nests what ast flattens, such as `or`, adjacent strings and paths."""
     pending: list[tuple[ast.AST, int]] = [(tree, 0)]
     while pending:
         node, depth = pending.pop()
@@ -99,6 +99,9 @@ def _check_depth(tree: ast.Module, text: str, line_starts: Sequence[int]) -> Non
                 depth += len(node.values) - 2
             elif isinstance(node, ast.Constant | ast.JoinedStr):
                 depth += _adjacent_strings(node, text, start, end)
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                paths = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
+                depth += max(path.count(".") for path in paths)
             if depth > MAX_DEPTH:
                 raise _too_deep(node.lineno)
             if isinstance(node, ast.JoinedStr) and sys.version_info < (3, 12):

@@ -25,6 +25,7 @@ class Entry:
     removal: list[Edit] | None
     spell: Callable[[Requirement], str | None]
     separator: str  # What stands between this entry and a new one that is put before it.
+    elsewhere: int | None = None  # Where `spell`'s text goes, if not in this entry's place.
 
 
 def split(specifier: str) -> tuple[str, str, str]:

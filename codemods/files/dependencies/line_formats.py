@@ -98,11 +98,15 @@ def conda_environment(text: str) -> Iterator[Entry]:
         if not package:
             continue
 
-        # fs-compat is no conda package, so it goes into a `pip:` list. conda reads only one of those.
+        # fs-compat is no conda package, so it goes into the `pip:` list, of which conda reads only one.
         def spell(new: Requirement, indent: str = line[1]) -> str | None:
-            return None if pip_header else f"pip:\n{indent}    - {_yaml_scalar(new.line, '')}"
+            item = f"- {_yaml_scalar(new.line, '')}"
+            return f"{pip[0][1]}{item}\n" if pip else None if pip_header else f"pip:\n{indent}    {item}"
 
-        yield dataclasses.replace(entry, name=normalise(package[1]), versions=package[2], spell=spell)
+        elsewhere = pip[0].start() if pip else None
+        yield dataclasses.replace(
+            entry, name=normalise(package[1]), versions=package[2], spell=spell, elsewhere=elsewhere
+        )
 
 
 def _yaml_entry(text: str, line: re.Match[str]) -> Entry:

@@ -55,7 +55,8 @@ class Manifest:
             spelled = entry.spell(requirement)
             if spelled is None:
                 return None
-            if not spelled:
+            if entry.elsewhere is not None:
+                edits.append(Edit(entry.elsewhere, entry.elsewhere, spelled))
                 edits += [] if keep_fairscale else entry.removal or []
             elif keep_fairscale:
                 edits.append(Edit(entry.start, entry.start, spelled + entry.separator))

@@ -101,12 +101,13 @@ def _read(path: Path) -> Source | None:
 
 def _lines(source: Source, *, magics_only: bool) -> Iterator[tuple[Location, str]]:
     """Each line and its text without a comment."""
-    for number, line in enumerate(source.text.split("\n"), start=1):
-        place = source.locate(number, 0) if source.notebook is None or source.notebook.cells else Location(source.path)
-        if source.notebook and magics_only and (line == place.source_line or line.startswith("#")):
-            continue
-        if not IGNORE_COMMENT.search(place.source_line):
-            yield place, _COMMENT.sub("", place.source_line)
+    cells = source.notebook.cells if source.notebook else []
+    parts = [(cell.number, cell.code, cell.masked) for cell in cells] if source.notebook else [(None, source.text, "")]
+    for cell, text, masked in parts:
+        python = set(masked.split("\n")) if magics_only else set()
+        for number, line in enumerate(text.split("\n"), start=1):
+            if line not in python and not IGNORE_COMMENT.search(line):
+                yield Location(source.path, number, 1, line, cell), _COMMENT.sub("", line)
 
 
 def _at(place: Location, match: re.Match[str]) -> Location:

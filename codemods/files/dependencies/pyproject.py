@@ -39,7 +39,9 @@ def pyproject(text: str) -> Iterator[Entry]:
             yield _keyed(text, tokens, route, value)
         elif route[:3] == ["tool", "uv", "sources"] and len(route) == 4:  # Where a listed dependency comes from.
             span = tokens[0].start(), tokens[-1].end()
-            yield Entry(normalise(route[3]), "", *span, [remove_lines(text, *span)], lambda _: "", "")
+            yield Entry(
+                normalise(route[3]), "", *span, [remove_lines(text, *span)], lambda _: "", "", elsewhere=span[0]
+            )
         elif route[:3] == ["tool", "poetry", "extras"]:  # These refer to dependencies by name alone.
             for entry in _list_items(text, tokens[equals + 1 :]):
                 yield dataclasses.replace(entry, spell=lambda new: json.dumps(new.name))

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from codemods.files.dependencies.entries import Entry, string_item
+from codemods.files.dependencies.line_formats import requirements_file
 from codemods.files.source import Source
 from codemods.files.text import Edit
 
@@ -26,7 +27,10 @@ def setup_script(source: Source) -> Iterator[Entry]:
         if isinstance(parent, ast.Subscript | ast.Compare) or (isinstance(parent, ast.Dict) and node in parent.keys):
             continue  # The name of an extra.
         entry = string_item(source.text, *_span(source, node), node.value)
-        if isinstance(parent, ast.Tuple) and len(parent.elts) <= 2:
+        if "\n" in node.value.strip():  # A whole requirements file in one string.
+            for listed in requirements_file(node.value):
+                yield dataclasses.replace(listed, start=entry.start, end=entry.end, removal=None, spell=lambda _: None)
+        elif isinstance(parent, ast.Tuple) and len(parent.elts) <= 2:
             yield dataclasses.replace(entry, removal=_shorten_tuple(source, parent, node, entry))
         elif isinstance(parent, ast.List | ast.Tuple) or (isinstance(parent, ast.Set) and len(parent.elts) > 1):
             yield entry
