@@ -1,6 +1,7 @@
 """Parsing with the standard library, and saying why a file does not parse."""
 
 import ast
+import contextlib
 import io
 import re
 import sys
@@ -13,6 +14,7 @@ from codemods.report.findings import Kind
 
 MAX_DEPTH = 500
 _FRAMES_PER_LEVEL = 16  # Ample for libcst's visitors, which go through several nodes and calls for each of ast's.
+_TOO_SHORT_TO_OVERFLOW = 30_000
 
 _PYTHON_2_MESSAGE = re.compile(r"Missing parentheses in call|leading zeros in decimal|multiple exception types")
 _PYTHON_2_LINE = re.compile(
@@ -39,6 +41,10 @@ class ParseError(Exception):
 def parse_quietly(code: str | bytes) -> ast.Module:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        if sys.version_info < (3, 11) and len(code) > _TOO_SHORT_TO_OVERFLOW:
+            # Here ast.parse segfaults on a very long chain, while the compiler raises RecursionError.
+            with contextlib.suppress(SyntaxError):
+                compile(code, "", "exec", dont_inherit=True)
         return ast.parse(code)
 
 

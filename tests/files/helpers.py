@@ -1,4 +1,7 @@
+import itertools
 import json
+import os
+import signal
 import subprocess
 
 import pytest
@@ -28,6 +31,24 @@ def refusal(action):
     with pytest.raises(SourceError) as caught:
         action()
     return caught.value.finding
+
+
+def killed(action, function, count):
+    """Run `action` in a child that is killed after its `count`th call of `os.function`. False if it finished first."""
+    if (child := os.fork()) == 0:
+        real, calls = getattr(os, function), itertools.count(1)
+
+        def dying(*arguments):
+            real(*arguments)
+            if next(calls) == count:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        try:
+            setattr(os, function, dying)
+            action()
+        finally:
+            os._exit(0)
+    return os.WIFSIGNALED(os.waitpid(child, 0)[1])
 
 
 def git(folder, *arguments, input=None):

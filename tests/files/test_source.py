@@ -154,6 +154,10 @@ def test_what_parses_is_safe_for_libcst_and_the_rest_is_refused(chain):
         assert refusal(load_source(PATH, chain(length).encode()).parse).kind.name == "nested-too-deeply"
 
 
+def test_a_chain_that_would_overflow_the_c_stack_is_refused():
+    assert refusal(load_source(PATH, CHAINS["attributes"](300_000).encode()).parse).kind.name == "nested-too-deeply"
+
+
 def test_brackets_past_pythons_own_limit_are_refused():
     assert refusal(load_source(PATH, b"(" * 5000 + b")" * 5000).parse).kind.name == "nested-too-deeply"
 

@@ -2,14 +2,13 @@ import errno
 import itertools
 import json
 import os
-import signal
 
 import pytest
 
 from codemods.files import writing
 from codemods.files.selection import select
 from codemods.files.writing import Change, recover, write_together
-from tests.files.helpers import read_tree, refusal, write_tree
+from tests.files.helpers import killed, read_tree, refusal, write_tree
 
 NAMES = ["a.py", "pkg/b.py", "pkg/c.py"]
 OLD, NEW = ({name: b"%s %s" % (side, name.encode()) for name in NAMES} for side in (b"old", b"new"))
@@ -18,24 +17,6 @@ OLD, NEW = ({name: b"%s %s" % (side, name.encode()) for name in NAMES} for side 
 def group(root):
     write_tree(root, OLD)
     return [Change(root / name, OLD[name], NEW[name]) for name in NAMES]
-
-
-def killed(action, function, count):
-    """Run `action` in a child that is killed after its `count`th call of `os.function`. False if it finished first."""
-    if (child := os.fork()) == 0:
-        real, calls = getattr(os, function), itertools.count(1)
-
-        def dying(*arguments):
-            real(*arguments)
-            if next(calls) == count:
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        try:
-            setattr(os, function, dying)
-            action()
-        finally:
-            os._exit(0)
-    return os.WIFSIGNALED(os.waitpid(child, 0)[1])
 
 
 def recovered(root):
