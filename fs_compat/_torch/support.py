@@ -1,0 +1,43 @@
+"""One clear message for a torch that sharding cannot run on."""
+
+import importlib
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from fs_compat._torch.release import RELEASE
+
+OLDEST, NEWEST_TESTED = (2, 8), (2, 16)
+_CURE = "Install a torch from {}.{} to {}.{}, or a newer fs-compat.".format(*OLDEST, *NEWEST_TESTED)
+
+
+class UnsupportedTorchError(RuntimeError):
+    """Not an ImportError, which old code often swallows to carry on without sharding."""
+
+
+def require_release(release: str = RELEASE) -> None:
+    if tuple(map(int, re.findall(r"\d+", release)[:2])) < OLDEST:
+        raise UnsupportedTorchError(f"fs_compat cannot shard on torch {release}, which is too old. {_CURE}")
+
+
+def private(module: str, path: str) -> Any:
+    """Fetch a name that torch does not promise to keep."""
+    require_release()
+    try:
+        found = importlib.import_module(module)
+        for name in path.split("."):
+            found = getattr(found, name)
+    except (ImportError, AttributeError) as error:
+        raise _moved(f"{module}.{path}") from error
+    return found
+
+
+def require_attributes(owner: object, names: Iterable[str]) -> None:
+    """Check before writing: torch would silently ignore an attribute that it has renamed."""
+    for name in names:
+        if not hasattr(owner, name):
+            raise _moved(f"{type(owner).__name__}.{name}")
+
+
+def _moved(name: str) -> UnsupportedTorchError:
+    return UnsupportedTorchError(f"fs_compat needs {name}, which torch {RELEASE} does not have. {_CURE}")
