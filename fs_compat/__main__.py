@@ -1,5 +1,6 @@
 """`python -m fs_compat script.py`: run a program with fs_compat in fairscale's place."""
 
+import importlib.util
 import os
 import runpy
 import sys
@@ -23,6 +24,9 @@ def main(arguments: list[str]) -> int:
         case ["-m", module, *rest]:
             sys.argv[:] = [module, *local_rank, *rest]
             install()
+            if not _is_importable(module):
+                print(f"python -m fs_compat: there is no module named {module}", file=sys.stderr)
+                return 2
             runpy.run_module(module, run_name="__main__", alter_sys=True)
         case [script, *rest] if not script.startswith("-"):
             if not os.access(script, os.R_OK):
@@ -38,6 +42,15 @@ def main(arguments: list[str]) -> int:
             print(_USAGE, file=sys.stderr)
             return 2
     return 0
+
+
+def _is_importable(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError as error:
+        if not module.startswith(f"{error.name}."):
+            raise  # Something that its package imports is missing.
+        return False
 
 
 if __name__ == "__main__":

@@ -85,6 +85,7 @@ class _CheckpointedForward:
         self._offload = offload
         self._use_reentrant = use_reentrant
         self._nothing_to_free = type(module) in _KEEP_ONLY_THEIR_INPUT and assigned is None and not offload
+        self._is_relu = type(module) is nn.ReLU and assigned is None and not offload
         self._awaits_backward = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -97,6 +98,9 @@ class _CheckpointedForward:
             if self._offload or self._use_reentrant:  # The compiler can trace neither.
                 return torch.compiler.disable(self._run)(module, forward, args, kwargs)
             return _run_traced(module, forward, args, kwargs)
+        if self._is_relu and not module.inplace and torch.is_grad_enabled():
+            # The same function, in a form of which autograd keeps the input and not the output.
+            return nn.functional.threshold(*args, **kwargs, threshold=0, value=0)
         return self._run(module, forward, args, kwargs)
 
     def _run(

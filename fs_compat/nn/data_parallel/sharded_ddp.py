@@ -96,7 +96,8 @@ class ShardedDataParallel(nn.Module):
             )
         if self._reduction is not None:
             self._reduction.close()
-        trainable = {parameter: owner for parameter, owner in owners.items() if parameter.requires_grad}
+        # The module's order is the best guess at the order of use, until a backward pass has shown it.
+        trainable = {p: owners[p] for p in [*self.module.parameters(), *owners] if p in owners and p.requires_grad}
         with torch.inference_mode(False), torch.enable_grad():  # Or autograd would not show where to put the hooks.
             self._reduction = OwnerReduction(trainable, self._settings, self._pause) if trainable else None
         self._trainable = self._describe_trainable()
