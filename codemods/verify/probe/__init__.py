@@ -1,1 +1,5 @@
-"""The CPU stand-ins. They patch torch, so they run only in child processes."""
+"""What runs in the training environment: the CPU stand-ins, the recorder and the arithmetic of the comparison.
+
+It patches torch, so it runs only in child processes. That environment may lack this project, so the folder is lent to
+it under another name: import by relative name, and nothing but torch and the standard library.
+"""

@@ -1,0 +1,86 @@
+"""Copy a project's code, and link its data. The probe replaces a link before the script writes through it."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+_LARGEST_COPIED_FILE = 1 << 20
+_MOST_COPIED_BYTES = 16 << 20
+_MOST_ENTRIES_IN_A_FOLDER = 1000
+_MOST_ENTRIES = 20_000
+_ENVIRONMENT_MARKERS = {"pyvenv.cfg", "conda-meta"}
+_ALWAYS_LINKED = {".git", "node_modules"}
+
+
+def copy_project(project: Path, tree: Path, contents: Mapping[str, bytes | None]) -> Path:
+    """Make a copy within the new folder `tree`, in which the files named in `contents` are replaced or absent."""
+    copy = tree / (project.name or "project")
+    copy.mkdir(parents=True)
+    neighbours = _entries(project.parent)
+    if len(neighbours) <= _MOST_ENTRIES_IN_A_FOLDER:  # For arguments such as ../data.
+        for entry in neighbours:
+            if entry.name != copy.name:
+                (tree / entry.name).symlink_to(entry.path)
+    _Copier(project, copy, contents).copy_all()
+    for name, data in contents.items():
+        if data is not None:
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            (copy / name).write_bytes(data)
+    return copy
+
+
+class _Copier:
+    def __init__(self, project: Path, copy: Path, contents: Mapping[str, bytes | None]) -> None:
+        self._project, self._copy = project, copy
+        self._replaced = set(map(Path, contents))
+        self._needed = {folder for name in self._replaced for folder in name.parents}
+        self._bytes_left, self._entries_left = _MOST_COPIED_BYTES, _MOST_ENTRIES
+
+    def copy_all(self) -> None:
+        folders = [Path()]
+        for folder in folders:  # Breadth first, so that the budgets go to what lies near the top.
+            for entry in _entries(self._project / folder):
+                name = folder / entry.name
+                self._entries_left -= 1
+                if name in self._replaced or entry.name == "__pycache__":
+                    continue
+                if entry.is_dir() and (name in self._needed or (not entry.is_symlink() and self._is_walked(entry))):
+                    (self._copy / name).mkdir()
+                    folders.append(name)
+                elif not self._copy_file(entry, name):
+                    (self._copy / name).symlink_to(self._link_target(entry))
+
+    def _is_walked(self, folder: os.DirEntry[str]) -> bool:
+        names = {entry.name for entry in _entries(Path(folder))}
+        if folder.name in _ALWAYS_LINKED or names & _ENVIRONMENT_MARKERS:
+            return False
+        is_small = len(names) <= _MOST_ENTRIES_IN_A_FOLDER and self._entries_left > 0
+        return is_small or any(name.endswith(".py") for name in names)
+
+    def _copy_file(self, entry: os.DirEntry[str], name: Path) -> bool:
+        if not entry.is_file(follow_symlinks=False):
+            return False
+        if name.suffix != ".py":
+            if (size := entry.stat().st_size) > min(_LARGEST_COPIED_FILE, self._bytes_left):
+                return False
+            self._bytes_left -= size
+        with contextlib.suppress(PermissionError):  # Then the script cannot read it either.
+            shutil.copy2(entry, self._copy / name)
+        return True
+
+    def _link_target(self, entry: os.DirEntry[str]) -> Path:
+        """The project's links to itself must lead to the copy."""
+        target = Path(os.path.realpath(entry))
+        if entry.is_symlink() and target.is_relative_to(self._project) and target != Path(entry):
+            return self._copy / target.relative_to(self._project)
+        return target
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return sorted(entries, key=lambda entry: entry.name)
+    except PermissionError:
+        return []

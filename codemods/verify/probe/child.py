@@ -1,0 +1,142 @@
+"""Turn a fresh process into one that runs the user's script under watch."""
+
+import atexit
+import faulthandler
+import importlib.machinery
+import json
+import os
+import runpy
+import signal
+import sys
+import tempfile
+import threading
+import traceback
+import types
+from pathlib import Path
+
+from . import imports, loops, writes
+from .journal import Journal, flush_output
+from .protocol import JOB_VARIABLE, Job
+
+STACK_SIGNAL = signal.SIGURG  # Cluster scripts take SIGUSR1 and SIGUSR2 for themselves.
+
+
+def run_script(job: Job, rank: int) -> None:
+    """Run the job's command in this forked process, and exit as Python would."""
+    journal = Journal(job["folder"])
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    keep_output_apart(journal)
+    os.chdir(job["copy"])
+    tempfile.tempdir = os.environ["TMPDIR"] = tempfile.mkdtemp(dir=job["folder"], prefix="")
+    os.environ[JOB_VARIABLE] = str(journal.folder / "job")
+    if rank == 0:
+        (journal.folder / "job").write_text(json.dumps(job))
+    if job["torchrun"]:
+        os.environ.update(_torchrun_variables(rank, job["ranks"]))
+        journal.write("rank", rank=rank)
+    status = 0
+    try:
+        _watch(job, journal)
+        _execute(job)
+    except SystemExit as stop:
+        status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+        if not isinstance(stop.code, int | None):
+            print(stop.code, file=sys.stderr)
+    except BaseException as error:
+        print_traceback(error)
+        status = 1
+    if status == 0:
+        _wait_for_background_work()
+    flush_output()
+    journal.write("exit", status=status)
+    os._exit(status)  # A gloo group can hang in its destructor.
+
+
+def join_job() -> None:
+    """Watch an interpreter that the script has started, which may turn out to be a rank."""
+    job = json.loads(Path(os.environ[JOB_VARIABLE]).read_text())
+    journal = Journal(job["folder"])
+    _watch(job, journal)
+    atexit.register(journal.write, "exit", status=0)
+
+    def report(kind: type[BaseException], error: BaseException, _: object) -> None:
+        print_traceback(error)
+        journal.write("exit", status=1)
+
+    sys.excepthook = report
+
+
+def keep_output_apart(journal: Journal) -> None:
+    """Give this process its own files for output and for its stack."""
+    flush_output()
+    output = os.open(journal.output_file(os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    faulthandler.enable(output)
+    stack = os.open(journal.stack_file(os.getpid()), os.O_WRONLY | os.O_CREAT)
+    faulthandler.register(STACK_SIGNAL, stack, all_threads=False)
+
+
+def print_traceback(error: BaseException) -> None:
+    """Print it without the probe's own frames, and where the command will look whatever became of sys.stderr."""
+    report = traceback.TracebackException.from_exception(error)
+    hidden = (os.path.dirname(__file__), "<frozen ")
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(hidden)]
+    flush_output()
+    os.write(2, "".join(report.format()).encode(errors="replace"))
+
+
+def _torchrun_variables(rank: int, size: int) -> dict[str, str]:
+    return {
+        **dict.fromkeys(["RANK", "LOCAL_RANK", "ROLE_RANK"], str(rank)),
+        **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"], str(size)),
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": "29500",
+        "TORCHELASTIC_RUN_ID": "verify",
+    }
+
+
+def _watch(job: Job, journal: Journal) -> None:
+    finders = imports.Finders(job, journal)
+    training = loops.Training(job, journal)
+    guard = writes.Guard(job, journal, training)
+
+    def instrument_torch() -> None:
+        from . import instruments
+
+        instruments.install(job, journal, finders, training, guard)
+
+    finders.after_import("torch", instrument_torch)
+
+
+def _execute(job: Job) -> None:
+    copy = Path(job["copy"])
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    if job["command"][0] == "-m":
+        _, module, *arguments = job["command"]
+        sys.argv = [module, *arguments]
+        sys.path[:0] = map(str, [copy, copy.parent] if (copy / "__init__.py").exists() else [copy])
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = list(job["command"])
+        main.__file__ = str(copy / sys.argv[0])
+        sys.path.insert(0, os.path.dirname(main.__file__))
+        loader = importlib.machinery.SourceFileLoader("__main__", main.__file__)
+        exec(loader.source_to_code(Path(main.__file__).read_bytes(), main.__file__), vars(main))
+
+
+def _wait_for_background_work() -> None:
+    import multiprocessing
+
+    for worker in [*multiprocessing.active_children(), *threading.enumerate()]:
+        if not worker.daemon and worker is not threading.current_thread() and _holds_up_exit(worker):
+            worker.join()
+
+
+def _holds_up_exit(worker: object) -> bool:
+    """Idle pool workers are not daemons, yet only the interpreter's own shutdown would end them."""
+    target = getattr(worker, "_target", None) or worker
+    return not getattr(target, "__module__", "").startswith("concurrent.futures")

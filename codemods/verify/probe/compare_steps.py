@@ -1,0 +1,215 @@
+"""Compare two runs step by step, on every rank."""
+
+import math
+import statistics
+from collections.abc import Iterator
+from typing import Literal
+
+import torch
+
+from .pieces import Piece, assemble
+from .protocol import Comparison, Measure, Quantity
+from .recorder import StepRecord
+from .tolerances import FLOOR, TOLERANCES, norm, relative_error, typical
+
+Records = dict[int, list[StepRecord]]
+Field = Literal["start", "gradients", "applied", "weights", "buffers"]
+Pair = tuple[int, torch.Tensor, torch.Tensor]
+
+
+class Steps:
+    def __init__(self, original: Records, rewritten: Records) -> None:
+        self.distances: dict[str, float] = {}  # The furthest that each parameter's weights have been apart.
+        self._sides = (original, rewritten)
+        self._ranks = sorted(original.keys() & rewritten.keys())
+        self._noise: dict[tuple[str, int], torch.Tensor] = {}
+        self._measures: dict[tuple[int, str, str], Measure] = {}
+        self._obstacles: dict[str, None] = {}
+        self._first_steps: dict[str, int] = {}
+        self._step = 1
+        self.dtype = _least_precise(original)
+        self.tolerance = TOLERANCES[self.dtype]
+
+    def compare(self) -> Comparison:
+        counts = [len(side[rank]) for side in self._sides for rank in self._ranks]
+        for self._step in range(1, min(counts, default=0) + 1):
+            self._compare_step()
+        self._check_lengths()
+        return Comparison(
+            dtype=self.dtype,
+            tolerance=self.tolerance._asdict(),
+            losses=[_mean_losses(side) for side in self._sides],
+            measures=list(self._measures.values()),
+            obstacles=list(self._obstacles),
+            not_compared=[],
+        )
+
+    def _compare_step(self) -> None:
+        tolerance = self.tolerance.at(self._step)
+        first_limit = tolerance.later if any(self.distances.values()) else tolerance.first
+        self._first_steps |= dict.fromkeys(self._names("start"), self._step)
+        self._compare_values("start", Quantity.START, tolerance.first)
+        self._compare_precision()
+        self._compare_values("gradients", Quantity.GRADIENT, first_limit)
+        self._compare_values("applied", Quantity.APPLIED, first_limit)
+        self._compare_gradient_norms(tolerance.norm, tolerance.later)
+        self._compare_weights(tolerance.later)
+        self._compare_values("buffers", Quantity.BUFFER, tolerance.later)
+        self._compare_losses(tolerance.loss)
+
+    def _add(self, quantity: Quantity, name: str, rank: int, error: float, limit: float, detail: str = "") -> None:
+        key = (self._step, quantity.value, name)
+        if key not in self._measures or error > self._measures[key]["error"]:
+            self._measures[key] = Measure(
+                step=self._step, quantity=quantity.value, name=name, rank=rank, error=error, limit=limit, detail=detail
+            )
+
+    def _records(self, rank: int) -> tuple[StepRecord, StepRecord]:
+        return self._sides[0][rank][self._step - 1], self._sides[1][rank][self._step - 1]
+
+    def _names(self, field: Field) -> list[str]:
+        """The names that both sides have on some rank, in the original's order."""
+        matched: dict[str, None] = {}
+        for rank in self._ranks:
+            old, new = (record[field] for record in self._records(rank))
+            for name in {**old, **new}:
+                if name not in old or name not in new:
+                    if field in ("weights", "buffers"):
+                        self._obstacles[f"{name} exists only in the {'original' if name in old else 'rewrite'}."] = None
+                elif math.prod(old[name]["shape"]) != math.prod(new[name]["shape"]):
+                    shapes = f"{old[name]['shape']} in the original, and {new[name]['shape']} in the rewrite"
+                    self._obstacles[f"{name} has shape {shapes}."] = None
+                else:
+                    matched[name] = None
+        return list(matched)
+
+    def _pieces(self, side: Records, step: int, field: Field, name: str, rank: int) -> list[Piece]:
+        """The pieces that make the tensor as this rank uses it."""
+        if not (own := side[rank][step - 1][field].get(name)):
+            return []
+        records = [side[other][step - 1] for other in own["group"] or [rank] if len(side.get(other, [])) >= step]
+        return [record[field][name] for record in records if name in record[field]]
+
+    def _pairs(self, field: Field, name: str) -> Iterator[Pair]:
+        """Ranks that shard a tensor among them on both sides all see the same, so one can stand for them."""
+        seen = set()
+        for rank in self._ranks:
+            old, new = (self._pieces(side, self._step, field, name, rank) for side in self._sides)
+            key = tuple(map(id, old + new))
+            if old and new and math.prod(old[0]["shape"]) == math.prod(new[0]["shape"]) and key not in seen:
+                seen.add(key)
+                yield rank, assemble(old), assemble(new)
+
+    def _compare_values(self, field: Field, quantity: Quantity, limit: float) -> None:
+        found = [
+            (name, rank, relative_error(old, new, 1.0), norm(old), norm(new), old.numel())
+            for name in self._names(field)
+            for rank, old, new in self._pairs(field, name)
+        ]
+        # A gradient that should be zero, as a key bias has, is all rounding error.
+        floor = FLOOR * typical([(old, size) for name, _, _, old, _, size in found if not self._counts(field, name)])
+        for name, rank, distance, old_norm, new_norm, size in found:
+            scale = max(old_norm, floor * math.sqrt(size)) or new_norm
+            error = distance / scale if scale else distance
+            self._add(
+                quantity, name, rank, error, 0.0 if self._counts(field, name) else limit, _ratio(old_norm, new_norm)
+            )
+
+    def _counts(self, field: Field, name: str) -> bool:
+        """Whether it holds whole numbers, which must be equal."""
+        piece = self._records(self._ranks[0])[0][field].get(name)
+        return piece is not None and piece["values"] is not None and not piece["values"].is_floating_point()
+
+    def _compare_gradient_norms(self, limit: float, noise_limit: float) -> None:
+        squares = torch.zeros(2, dtype=torch.float64)
+        for name in self._names("applied"):
+            for rank, old, new in self._pairs("applied", name):
+                squares += torch.tensor([norm(old), norm(new)], dtype=torch.float64).square()
+                # Adam makes a full step of a gradient that is mere rounding error, so those weights prove nothing.
+                noise = (old - new).abs() > noise_limit * old.abs()
+                self._noise[name, rank] = noise | self._noise.get((name, rank), False)
+        old_norm, new_norm = squares.sqrt()
+        error = relative_error(old_norm, new_norm, float(old_norm))
+        self._add(Quantity.NORM, "", self._ranks[0], error, limit, _ratio(float(old_norm), float(new_norm)))
+
+    def _compare_weights(self, limit: float) -> None:
+        found = []
+        for name in filter(self._first_steps.__contains__, self._names("weights")):
+            for rank, old, new in self._pairs("weights", name):
+                starts = [self._pieces(side, self._first_steps[name], "start", name, rank) for side in self._sides]
+                if not all(starts):
+                    continue
+                old_update, new_update = (
+                    norm(now - assemble(start)) for now, start in zip((old, new), starts, strict=True)
+                )
+                self.distances[name] = max(self.distances.get(name, 0.0), relative_error(old, new, 1.0))
+                noise = self._noise.get((name, rank), self._noise.get((name, self._ranks[0]), torch.tensor(False)))
+                distance = relative_error(old, new.where(~noise | ~new.isfinite(), old), 1.0)
+                values = starts[0][0]["values"]
+                rounding = torch.finfo(values.dtype).eps if values is not None and values.is_floating_point() else 0
+                found.append((name, rank, distance, old_update, new_update, rounding * norm(old), old.numel()))
+        floor = FLOOR * typical([(update, size) for _, _, _, update, _, _, size in found])
+        for name, rank, distance, old_update, new_update, rounding, size in found:
+            scale = max(old_update, floor * math.sqrt(size), rounding / limit)
+            error, detail = distance / scale if scale else distance, _ratio(old_update, new_update, "its update ")
+            if distance and (old_update == 0) != (new_update == 0) and max(old_update, new_update) > rounding:
+                error, detail = max(error, 1.0), f"it never trains in the {'rewrite' if old_update else 'original'}"
+            self._add(Quantity.WEIGHTS, name, rank, error, limit, detail)
+
+    def _compare_precision(self) -> None:
+        for rank in self._ranks:
+            old, new = (record["dtypes"] for record in self._records(rank))
+            for name in filter(new.__contains__, old):
+                if old[name] != new[name]:
+                    was, now = (" and ".join(dtypes[name]).replace("torch.", "") for dtypes in (old, new))
+                    self._add(Quantity.PRECISION, name, rank, math.inf, 0.0, f"{now} in place of {was}")
+
+    def _compare_losses(self, limit: float) -> None:
+        for rank in self._ranks:
+            old, new = (torch.tensor(record["losses"], dtype=torch.float64) for record in self._records(rank))
+            if not old[-1:].isfinite().all():
+                self._obstacles[f"The original's loss is not finite at step {self._step}."] = None
+            if len(old) != len(new):
+                detail = f"the step has {len(new)} backward passes in place of {len(old)}"
+                self._add(Quantity.LOSS, "", rank, math.inf, limit, detail)
+            elif len(old):
+                # A loss may cross zero.
+                usual = typical(
+                    [(abs(x), 1) for step in self._sides[0][rank] for x in step["losses"] if math.isfinite(x)]
+                )
+                error = relative_error(old, new, max(norm(old), usual * math.sqrt(len(old))))
+                worst = int((old - new).abs().argmax())
+                self._add(Quantity.LOSS, "", rank, error, limit, f"{new[worst]:.6g} in place of {old[worst]:.6g}")
+
+    def _check_lengths(self) -> None:
+        old, new = ({rank: len(records) for rank, records in side.items()} for side in self._sides)
+        if old.keys() != new.keys():
+            self._obstacles[f"The original trained on {len(old)} ranks, and the rewrite on {len(new)}."] = None
+        for rank in self._ranks:
+            if old[rank] != new[rank]:
+                self._step = min(old[rank], new[rank]) + 1
+                detail = f"the rewrite takes {new[rank]} steps in place of {old[rank]}"
+                self._add(Quantity.LOSS, "", rank, math.inf, self.tolerance.loss, detail)
+        if not self.distances:
+            self._obstacles["No parameter was found on both sides."] = None
+
+
+def _ratio(old: float, new: float, what: str = "it ") -> str:
+    if old and new:
+        return f"{what}is {new / old:.3g} times the original's size" if abs(new / old - 1) > 0.01 else ""
+    return f"{what}is zero in the {'rewrite' if old else 'original'}" if old or new else ""
+
+
+def _least_precise(records: Records) -> str:
+    seen = {
+        dtype for steps in records.values() for step in steps for dtypes in step["dtypes"].values() for dtype in dtypes
+    }
+    for steps in records.values():
+        seen |= {str(piece["values"].dtype) for piece in steps[0]["weights"].values() if piece["values"] is not None}
+    return next((name for name in reversed(TOLERANCES) if f"torch.{name}" in seen), "float32")
+
+
+def _mean_losses(records: Records) -> list[float | None]:
+    steps = range(max(map(len, records.values()), default=0))
+    losses = [[x for rank in records.values() for step in rank[at : at + 1] for x in step["losses"]] for at in steps]
+    return [statistics.fmean(values) if values and all(map(math.isfinite, values)) else None for values in losses]

@@ -1,0 +1,129 @@
+"""Notice when the original run meets one of fairscale's own faults. Then a right migration must differ from it."""
+
+import dataclasses
+import importlib
+import sys
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from .imports import project_place
+from .journal import Journal
+from .patching import Function, around
+from .protocol import Job
+
+
+def watch(job: Job, journal: Journal) -> None:
+    def report(text: str) -> None:
+        place = project_place(job, sys._getframe())
+        journal.write_once("fairscale_fault", text=text, place=place)
+
+    checkpointing = importlib.import_module("fairscale.nn.checkpoint.checkpoint_activations")
+    parallel = importlib.import_module("fairscale.nn.data_parallel")
+    flattened: weakref.WeakValueDictionary[int, nn.Parameter] = weakref.WeakValueDictionary()
+
+    @around(checkpointing, "_checkpointed_forward")
+    def checkpointed(
+        run: Function, forward: Function, reference: Any, offload: bool, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        def watched_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            before = _stored_tensors(module)
+            output = forward(module, *args, **kwargs)
+            if torch.is_grad_enabled() and checkpointing.is_recomputing():
+                for fault in _faults_of_forward(module, before, output):
+                    report(fault)
+            elif isinstance(output, Mapping) and checkpointing.thread_local.is_checkpointing:
+                report(f"{_checkpointed(module)} returns a dict, and fairscale hands back only its keys.")
+            return output
+
+        for fault in _faults_of_call(reference(), [*args, *kwargs.values()]):
+            report(fault)
+        return run(watched_forward, reference, offload, *args, **kwargs)
+
+    @around(nn.Module, "__setstate__")
+    def copied(set_state: Function, module: nn.Module, state: dict[str, Any]) -> None:
+        set_state(module, state)
+        if getattr(state.get("forward"), "func", None) is checkpointing._checkpointed_forward:
+            report(f"{_checkpointed(module)} is copied, and on fairscale the copy runs the first one's weights.")
+
+    @around(parallel.FullyShardedDataParallel, "__init__")
+    def sharded(init: Function, unit: Any, /, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        own = {name: value for name, value in module.named_parameters() if not hasattr(value, "_is_sharded")}
+        for name, parameter in own.items():
+            if flattened.get(id(parameter)) is parameter:
+                report(f"{name} is tied to a weight in another FSDP unit, and fairscale silently unties them.")
+            flattened[id(parameter)] = parameter
+        init(unit, module, *args, **kwargs)
+
+    @around(parallel.FullyShardedDataParallel, "forward")
+    def root_forward(forward: Function, unit: Any, /, *args: Any, **kwargs: Any) -> Any:
+        output = forward(unit, *args, **kwargs)
+        cast = [tensor for tensor in _tensors([args, kwargs]) if tensor.dtype == torch.float32]
+        if unit._is_root and unit.mixed_precision and any(tensor.requires_grad for tensor in cast):
+            report("Under mixed precision fairscale passes no gradient back through the inputs of the root FSDP unit.")
+        return output
+
+    @around(parallel.ShardedDataParallel, "forward")
+    def bucketed(forward: Function, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+        small = zip(wrapper._trainable_params, wrapper._should_bucket_grad, strict=False)
+        if wrapper._use_buckets and any(is_bucketed and parameter.grad is None for parameter, is_bucketed in small):
+            report(
+                "zero_grad() detaches gradients from the buckets of fairscale's ShardedDataParallel, which then never "
+                "averages them. With reduce_buffer_size=0 it does."
+            )
+        return forward(wrapper, *args, **kwargs)
+
+
+def _checkpointed(module: nn.Module) -> str:
+    return f"A checkpointed {type(module).__name__}"
+
+
+def _faults_of_call(module: Any, arguments: list[Any]) -> Iterator[str]:
+    if module is None:
+        return
+    if not torch.is_grad_enabled():
+        in_checkpoint = sys.modules["fairscale.nn.checkpoint.checkpoint_activations"].thread_local.is_checkpointing
+        if not in_checkpoint and any(
+            m.training and "running_mean" in dict(m.named_buffers()) for m in module.modules()
+        ):
+            yield f"{_checkpointed(module)} runs with no backward pass, so fairscale never updates its BatchNorm."
+        return
+    if any(tensor.requires_grad for tensor in _nested_tensors(arguments)):
+        yield f"{_checkpointed(module)} is given tensors inside a container, whose gradients fairscale can lose."
+    if torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16:
+        yield f"{_checkpointed(module)} runs under bfloat16 autocast, and fairscale recomputes it in float16."
+
+
+def _faults_of_forward(module: nn.Module, before: dict[str, torch.Tensor], output: Any) -> Iterator[str]:
+    if any(tensor.requires_grad for tensor in _nested_tensors(output if isinstance(output, tuple) else [output])):
+        yield f"{_checkpointed(module)} returns tensors inside a container, and fairscale loses their gradients."
+    for name, tensor in _stored_tensors(module).items():
+        if tensor.requires_grad and before.get(name) is not tensor:
+            yield f"{_checkpointed(module)} stores a tensor in .{name}, to which fairscale gives no gradient."
+
+
+def _stored_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Views are left out: FSDP sets them in place of parameters."""
+    return {
+        f"{path}.{name}".lstrip("."): value
+        for path, inner in module.named_modules()
+        for name, value in vars(inner).items()
+        if isinstance(value, torch.Tensor) and "View" not in type(value.grad_fn).__name__
+    }
+
+
+def _nested_tensors(values: Any) -> Iterator[torch.Tensor]:
+    return _tensors([value for value in values if not isinstance(value, torch.Tensor)])
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if dataclasses.is_dataclass(value) and hasattr(value, "__dict__"):
+        value = vars(value)
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item)

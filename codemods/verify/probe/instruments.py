@@ -1,0 +1,60 @@
+"""Fit the stand-ins and the recorder to a process that has imported torch."""
+
+import math
+import os
+import sys
+from typing import Any
+
+import torch
+
+from . import cuda_on_cpu, fairscale_faults, fairscale_on_cpu, local_group, saves
+from .imports import Finders
+from .journal import Journal
+from .loops import Training
+from .patching import Function, around, caller, change_arguments
+from .processes import Processes
+from .protocol import Job
+from .recorder import Recorder
+from .seeds import Seeds
+from .writes import Guard
+
+_LIBRARIES = {"torch", "fairscale", "fs_compat"}  # They save objects in order to send them.
+
+
+def install(job: Job, journal: Journal, finders: Finders, training: Training, guard: Guard) -> None:
+    torch.set_num_threads(1)
+    seeds = Seeds(journal, job["seeds"])
+    cuda_on_cpu.install(job["copy"] + os.sep, job["ranks"])
+    local_group.install(job["folder"], Processes(job, journal, seeds.start).join)
+    recorder = Recorder(journal, training, job["steps"])
+
+    @around(torch.optim.Optimizer, "__init__")
+    def note_optimizer(init: Function, /, *args: Any, **kwargs: Any) -> None:
+        init(*args, **kwargs)
+        seeds.optimizer_built()
+
+    @around(torch, "save")
+    def record_save(save: Function, obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
+        is_path = isinstance(f, str | os.PathLike)
+        if caller().f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+            name = os.path.basename(str(f if is_path else getattr(f, "name", "a buffer")))
+            sizes = {name: math.prod(slot.weight["shape"]) for name, slot in recorder.slots().items()}
+            recorder.write("save", saves.take_apart(obj, name, recorder.steps_taken, sizes, job["copy"]))
+        if not is_path or guard.may_write(f):
+            save(obj, f, *args, **kwargs)
+
+    def fit_fairscale() -> None:
+        journal.write_once("fairscale_imported")
+        fairscale_on_cpu.install()
+        fairscale_faults.watch(job, journal)
+        fsdp = sys.modules["fairscale.nn"].FullyShardedDataParallel
+        change_arguments(fsdp, "__init__", compute_device=cuda_on_cpu.to_cpu, state_dict_device=cuda_on_cpu.to_cpu)
+
+    def guard_safetensors() -> None:
+        @around(sys.modules["safetensors"], "serialize_file")  # It opens files out of Python's sight.
+        def guarded(serialize: Function, tensors: object, filename: Any, *args: Any, **kwargs: Any) -> None:
+            guard.before_write(filename)
+            serialize(tensors, filename, *args, **kwargs)
+
+    finders.after_import("fairscale", fit_fairscale)
+    finders.after_import("safetensors", guard_safetensors)

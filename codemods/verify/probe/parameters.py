@@ -1,0 +1,153 @@
+"""Find a model's parameters under the names that they had before anything wrapped, flattened or sharded them."""
+
+import dataclasses
+import itertools
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+from . import torch_private
+from .patching import Function, around
+from .pieces import Piece, piece_of, ranks_of
+from .torch_private import FlatSlice
+
+WRAPPED_ATTRIBUTES = {*torch_private.WRAPPED_ATTRIBUTES, "_fpw_module"}
+_DATA_PARALLEL = {"DataParallel", "DistributedDataParallel", "ShardedDataParallel"}
+
+
+@dataclasses.dataclass
+class Slot:
+    """One original parameter on this rank. The pieces share the model's memory."""
+
+    holder: torch.Tensor
+    weight: Piece
+    gradient: Piece
+
+
+class Model:
+    """A module with its wrappers seen through."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.paths: dict[nn.Module, str] = {}
+        self._walk(root, "")
+        self.slots: dict[str, Slot] = {}
+        self.owners: set[nn.Module] = set()
+        for module in self.paths:
+            for part, group in _flat_slices(module):
+                for owner, attribute in part.owners:
+                    self._add(owner, attribute, _sliced_slot(part, group))
+        sharded = {id(slot.holder) for slot in self.slots.values()}
+        for module in self.paths:
+            for attribute, parameter in nn.Module.named_parameters(module, recurse=False, remove_duplicate=False):
+                if id(parameter) not in sharded and not nn.parameter.is_lazy(parameter) and not parameter.is_meta:
+                    self._add(module, attribute, whole_slot(parameter))
+
+    def buffers(self) -> dict[str, Piece]:
+        return {
+            path + attribute: piece_of(buffer)
+            for module, path in self.paths.items()
+            for attribute, buffer in nn.Module.named_buffers(module, recurse=False, remove_duplicate=False)
+            if not nn.parameter.is_lazy(buffer) and not buffer.is_meta
+        }
+
+    def _walk(self, module: nn.Module, path: str) -> None:
+        if module in self.paths:
+            return
+        self.paths[module] = path
+        is_data_parallel = any(base.__name__ in _DATA_PARALLEL for base in type(module).__mro__)
+        for name, inner in nn.Module.named_children(module):
+            is_wrapped = name in WRAPPED_ATTRIBUTES or (is_data_parallel and name == "module")
+            self._walk(inner, path if is_wrapped else f"{path}{name}.")
+
+    def _add(self, owner: nn.Module, attribute: str, slot: Slot) -> None:
+        if owner in self.paths:
+            self.owners.add(owner)
+            self.slots.setdefault(self.paths[owner] + attribute, slot)
+
+
+class Models:
+    """Knows every module that is alive, since a script never says which one it trains."""
+
+    def __init__(self) -> None:
+        self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._labels: dict[int, str] = {}
+        counter = itertools.count()
+
+        def register(original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+            original(module, *args, **kwargs)
+            self._modules[next(counter)] = module
+
+        around(nn.Module, "__init__")(register)
+        around(nn.Module, "__setstate__")(register)  # Copies and unpickled modules.
+
+    def in_training(self, optimized: set[int]) -> dict[str, Model]:
+        """The models with a parameter that is optimized or has a gradient, by the prefix of their names."""
+        births = {module: birth for birth, module in self._modules.items()}
+        inner = {child for module in births for child in nn.Module.children(module)}
+        models = [Model(module) for module in births if module not in inner]
+        found, claimed = {}, set[int]()
+        for model in sorted(models, key=lambda model: (-len(model.slots), -len(model.paths))):
+            holders = {id(slot.holder): slot.holder for slot in model.slots.values()}
+            if any(key in optimized or holders[key].grad is not None for key in holders.keys() - claimed):
+                claimed |= holders.keys()
+                found[min(births.get(owner, 0) for owner in model.owners)] = model
+        for birth in sorted(found.keys() - self._labels.keys()):
+            self._labels[birth] = f"model {len(self._labels) + 1}: " if self._labels else ""
+        return {label: found[birth] for birth, label in self._labels.items() if birth in found}
+
+
+def whole_slot(parameter: torch.Tensor) -> Slot:
+    weight = piece_of(parameter)
+    gradient = weight.copy()
+    gradient["values"] = None
+    return Slot(parameter, weight, gradient if parameter.grad is None else piece_of(parameter.grad))
+
+
+def _sliced_slot(part: FlatSlice, group: list[int]) -> Slot:
+    def piece(tensor: torch.Tensor | None) -> Piece:
+        # Between the steps of gradient accumulation a gradient is whole and not yet reduced, which says nothing.
+        is_shard = tensor is not None and tensor.numel() == part.holder_size and tensor.untyped_storage().size()
+        values = tensor.detach().reshape(-1)[part.within_holder] if tensor is not None and is_shard else None
+        return Piece(shape=list(part.shape), group=group, corner=[part.start], values=values)
+
+    return Slot(part.holder, piece(part.holder), piece(part.holder.grad))
+
+
+def _flat_slices(module: Any) -> Iterator[tuple[FlatSlice, list[int]]]:
+    legacy = sys.modules.get("fairscale.nn.data_parallel.fully_sharded_data_parallel")
+    if isinstance(module, FullyShardedDataParallel):
+        for part in torch_private.fsdp1_slices(module):
+            is_whole = module.sharding_strategy.name == "NO_SHARD"
+            yield part, [] if is_whole else ranks_of(module.process_group)
+    elif legacy and isinstance(module, legacy.FullyShardedDataParallel):
+        owners: dict[int, list[tuple[nn.Module, str]]] = {}
+        for inner in module.modules():
+            for attribute, parameter in nn.Module.named_parameters(inner, recurse=False, remove_duplicate=False):
+                owners.setdefault(id(parameter), []).append((inner, attribute))
+        for parameter in module.params:
+            for part in _fairscale_slices(parameter, owners.get(id(parameter), []), module.rank, module.world_size):
+                yield part, ranks_of(module.process_group)
+    elif legacy and isinstance(module, legacy.FlattenParamsWrapper):
+        for parameter in module.flat_params:
+            if not hasattr(parameter, "_is_sharded"):
+                yield from ((part, []) for part in _fairscale_slices(parameter, [], 0, 1))
+
+
+def _fairscale_slices(parameter: Any, owners: list[tuple[nn.Module, str]], rank: int, size: int) -> Iterator[FlatSlice]:
+    if hasattr(parameter, "_param_infos"):
+        ties = [(tie[4:], tie[2:4]) for tie in parameter._shared_param_infos]
+        names = [[info[1:], *(tie for first, tie in ties if first == info[1:])] for info in parameter._param_infos]
+        originals = list(zip(names, parameter._param_shapes, strict=True))
+    else:
+        originals = [(owners, parameter._orig_size)]
+    shard_size = -(-sum(shape.numel() for _, shape in originals) // size)
+    offset = -rank * shard_size  # Of the next original, from the start of this shard.
+    for aliases, shape in originals:
+        first, last = (min(max(end, 0), shard_size) for end in (offset, offset + shape.numel()))
+        yield FlatSlice(aliases, shape, max(-offset, 0), parameter, slice(first, last), shard_size)
+        offset += shape.numel()

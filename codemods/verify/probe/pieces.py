@@ -1,0 +1,56 @@
+"""The part of a tensor that one rank holds, and how parts make the whole again. No collective is needed for either."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, TypedDict
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from . import torch_private
+
+
+class Piece(TypedDict):
+    shape: list[int]  # Of the whole.
+    group: list[int]  # The ranks whose pieces make the whole. Empty if this piece is all of it.
+    corner: list[int]  # Where the values start. A single number counts in the flattened whole.
+    values: torch.Tensor | None  # None stands for zeros.
+
+
+def ranks_of(group: Any) -> list[int]:
+    """Scripts also pass stand-in groups, which shard nothing."""
+    return dist.get_process_group_ranks(group) if isinstance(group, dist.ProcessGroup) and group.size() > 1 else []
+
+
+def piece_of(tensor: torch.Tensor) -> Piece:
+    """A plain tensor or a DTensor as a piece that shares its memory."""
+    tensor = tensor.detach()
+    if not isinstance(tensor, DTensor):
+        return Piece(shape=list(tensor.shape), group=[], corner=[0], values=tensor.to_dense().reshape(-1))
+    place = tensor.device_mesh.get_coordinate() or []
+    across = tuple(at if how.is_replicate() else slice(None) for at, how in zip(place, tensor.placements, strict=True))
+    group = tensor.device_mesh.mesh[across].flatten().tolist()
+    corner, values = list(torch_private.dtensor_corner(tensor)), tensor.to_local()
+    if len(corner) < 2:
+        corner, values = corner or [0], values.reshape(-1)
+    return Piece(shape=list(tensor.shape), group=group if len(group) > 1 else [], corner=corner, values=values)
+
+
+def copied(piece: Piece, scale: float = 1.0) -> Piece:
+    copy = piece.copy()
+    if (values := piece["values"]) is not None:
+        copy["values"] = values.clone() if scale == 1 else values.float() / scale
+    return copy
+
+
+def assemble(pieces: Iterable[Piece]) -> torch.Tensor:
+    """The flattened whole, in double precision."""
+    parts = list(pieces)
+    whole = torch.zeros(math.prod(parts[0]["shape"]), dtype=torch.float64)
+    for piece in parts:
+        if (values := piece["values"]) is not None and values.numel():
+            target = whole if len(piece["corner"]) == 1 else whole.view(piece["shape"])
+            box = tuple(slice(start, start + size) for start, size in zip(piece["corner"], values.shape, strict=True))
+            target[box] += values.real + values.imag if values.is_complex() else values
+    return whole

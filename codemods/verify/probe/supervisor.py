@@ -1,0 +1,127 @@
+"""Fork the ranks of one run, watch them, and leave none behind."""
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import sys
+import time
+from pathlib import Path
+
+from . import child
+from .journal import Journal
+from .protocol import Ending, Exit, Job
+
+_SECONDS_AFTER_TRAINING = 60
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """Become the parent of whatever the script detaches, so that it can be found and ended."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def run(job: Job, private_descriptor: int) -> Exit:
+    ranks = _Ranks(job, private_descriptor)
+    try:
+        return ranks.watch()
+    finally:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        ranks.kill()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
+class _Ranks:
+    def __init__(self, job: Job, private_descriptor: int) -> None:
+        self._job = job
+        self._private_descriptor = private_descriptor
+        self._journal = Journal(job["folder"])
+        self._forked: list[int] = []
+        self._statuses: dict[int, int] = {}
+
+    def watch(self) -> Exit:
+        # Rank 0 goes first: only running it shows whether the script wants other ranks, or starts them itself.
+        self._fork(0)
+        deadline = time.monotonic() + self._job["timeout"]
+        while time.monotonic() < deadline:
+            if select.select([sys.stdin], [], [], 0.02)[0]:
+                raise EOFError("the command has gone")
+            self._reap()
+            if failure := self._failure():
+                return failure
+            if ending := self._ending():
+                return Exit(ending=ending, pid=0, status=0)
+            if self._job["torchrun"] and (joined := self._journal.events("joined")):
+                for rank in range(len(self._forked), max(event["size"] for event in joined)):
+                    self._fork(rank)
+            if not self._job["must_finish"] and self._journal.events("left_loop"):
+                deadline = min(deadline, time.monotonic() + _SECONDS_AFTER_TRAINING)
+        self._ask_for_stacks()
+        return Exit(ending="hung", pid=0, status=0)
+
+    def _fork(self, rank: int) -> None:
+        if (pid := os.fork()) == 0:
+            try:
+                os.close(self._private_descriptor)
+                os.setpgid(0, 0)
+                child.run_script(self._job, rank)
+            finally:
+                os._exit(1)
+        self._forked.append(pid)
+
+    def _reap(self) -> None:
+        for pid in self._forked:
+            if pid not in self._statuses and (found := os.waitpid(pid, os.WNOHANG))[0]:
+                self._statuses[pid] = os.waitstatus_to_exitcode(found[1])
+
+    def _failure(self) -> Exit | None:
+        # A killed rank says nothing itself, while its peers complain of the lost connection.
+        ranks = self._journal.ranks()
+        failures = [(pid, status) for pid, status in self._statuses.items() if status < 0]
+        failures += [(e["pid"], e["status"]) for e in self._journal.events("exit") if e["pid"] in ranks]
+        failures += self._statuses.items()
+        return next((Exit(ending="crashed", pid=pid, status=status) for pid, status in failures if status), None)
+
+    def _ending(self) -> Ending | None:
+        if self._journal.events("starts_own_ranks"):
+            return "starts_own_ranks"
+        if self._journal.events("cut"):
+            return "cut"
+        if stopped := self._journal.events("stopped"):
+            idle = {event["pid"] for event in stopped + self._journal.events("exit")} | set(self._statuses)
+            return "stopped" if idle >= set(self._journal.ranks()) else None
+        return "finished" if len(self._statuses) == len(self._forked) else None
+
+    def _ask_for_stacks(self) -> None:
+        gone = {event["pid"] for event in self._journal.events("exit")} | set(self._statuses)
+        files = []
+        for pid in {*self._forked, *self._journal.ranks()} - gone:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, child.STACK_SIGNAL)
+                files.append(self._journal.stack_file(pid))
+        deadline = time.monotonic() + 5
+        while time.monotonic() < deadline and not all(file.exists() and file.stat().st_size for file in files):
+            time.sleep(0.05)
+        time.sleep(0.2)  # A stack is written a word at a time.
+
+    def kill(self) -> None:
+        for pid in self._forked:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(pid, signal.SIGKILL)
+        children = [pid for pid in self._forked if pid not in self._statuses]
+        while children := children or _adopted():
+            for pid in children:
+                os.kill(pid, signal.SIGKILL)
+            while children:
+                os.waitpid(children.pop(), 0)
+
+
+def _adopted() -> list[int]:
+    children = []
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError, IndexError):
+            if int(path.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                children.append(int(path.parent.name))
+    return children

@@ -1,0 +1,129 @@
+"""One finished run of the script, and what it has to tell."""
+
+import dataclasses
+import linecache
+import os
+import re
+import signal
+from pathlib import Path
+
+from codemods.verify.probe.journal import Journal
+from codemods.verify.probe.protocol import PACKAGE, Exit, Job
+from codemods.verify.result import Excerpt, count
+
+_OUTPUT_LINES = 25
+_OUTPUT_BYTES = 16_000
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+
+
+@dataclasses.dataclass
+class Run:
+    side: str
+    job: Job
+    exit: Exit
+    journal: Journal
+
+    @property
+    def folder(self) -> Path:
+        return self.journal.folder
+
+    @property
+    def failed(self) -> bool:
+        return self.exit["ending"] in ("crashed", "hung")
+
+    @property
+    def finished(self) -> bool:
+        return self.exit["ending"] == "finished"
+
+    @property
+    def left_loop(self) -> bool:
+        """Whether every rank took all its steps, and the training loop was then ended for it."""
+        steps = [event["pid"] for event in self.journal.events("step")]
+        return bool(self.journal.events("left_loop")) and all(steps.count(pid) >= self.job["steps"] for pid in steps)
+
+    @property
+    def ranks(self) -> int:
+        return max((event["size"] for event in self.journal.events("joined")), default=1)
+
+    def values(self, kind: str, field: str) -> list[str]:
+        return list(dict.fromkeys(event[field] for event in self.journal.events(kind)))
+
+    def failure(self) -> tuple[str, list[Excerpt]]:
+        """A sentence on what went wrong, and the evidence."""
+        ranks = self.journal.ranks()
+        if self.exit["ending"] == "hung":
+            return f"The {self.side} did not end within {self.job['timeout']:g} seconds (--timeout).", self._stacks()
+        pid, status = self.exit["pid"], self.exit["status"]
+        for other in ranks:  # A rank that dies in compiled code cannot report it, and its peers fail next.
+            if any(line.startswith("Fatal Python error") for line in self._output(other, 1000)):
+                pid, status = other, status if other == pid else 1
+        who = f"rank {ranks[pid]}" if pid in ranks else "the launching process"
+        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else "failed"
+        sentence = f"The {self.side} {how} {'on' if pid in ranks else 'in'} {who}."
+        done = sorted({ranks[e["pid"]] for e in self.journal.events("exit") if e["pid"] in ranks and not e["status"]})
+        if done and any("gloo" in line for line in self._output(pid, 3)):
+            sentence += f" It waited for {_name_ranks(done)}, which had already finished."
+        lines = self._output(pid, _OUTPUT_LINES) or [f"(no output; exit status {status})"]
+        return sentence, [Excerpt(f"The end of the output of {who}", lines)]
+
+    def last_words(self) -> str:
+        return next(iter(self._output(self.exit["pid"], 1)), "no output")
+
+    def unreached(self) -> list[str]:
+        """The changed statements that never ran, as `file` or `file:line, line`."""
+        loaded = {event["file"]: event["lines"] for event in self.journal.events("loaded")}
+        ran = {(event["file"], event["line"]) for event in self.journal.events("ran")}
+        places = []
+        for file, lines in loaded.items():
+            if missed := sorted({line for line in lines if (file, line) not in ran}):
+                places.append(f"{file}:{', '.join(map(str, missed))}")
+        if unused := [file for file in self.job["watched"] if file not in loaded]:
+            named = ", ".join(unused[:3]) + (", ..." if len(unused) > 3 else "")
+            places.append(f"{count(len(unused), 'file')} that the script does not import ({named})")
+        return places
+
+    def _output(self, pid: int, lines: int) -> list[str]:
+        try:
+            with self.journal.output_file(pid).open("rb") as file:
+                file.seek(max(0, file.seek(0, os.SEEK_END) - _OUTPUT_BYTES))
+                text = file.read().decode(errors="replace").replace(self.job["copy"] + os.sep, "")
+        except OSError:
+            return []
+        return [line.rstrip("\r").rpartition("\r")[2] for line in text.rstrip().split("\n") if line][-lines:]
+
+    def _stacks(self) -> list[Excerpt]:
+        """Ranks that stand at the same place are shown together."""
+        states = {event["pid"]: ["had finished"] for event in self.journal.events("exit")}
+        states |= {event["pid"]: ["had taken all its steps"] for event in self.journal.events("stopped")}
+        ranks = self.journal.ranks()
+        alike: dict[tuple[str, ...], list[int]] = {}
+        for pid, rank in ranks.items():
+            alike.setdefault(tuple(states.get(pid, []) + self._stack(pid)), []).append(rank)
+        excerpts = [Excerpt(_name_ranks(sorted(group)).capitalize(), list(stack)) for stack, group in alike.items()]
+        launchers = [] if ranks else [int(path.stem) for path in self.folder.glob("*.stack")]
+        return sorted(excerpts, key=lambda e: e.title.split()[1]) + [
+            Excerpt("The script", self._stack(pid)) for pid in launchers
+        ]
+
+    def _stack(self, pid: int) -> list[str]:
+        """The project's own frames, outermost first, and the library call that they are in."""
+        file = self.journal.stack_file(pid)
+        found = _FRAME.findall(file.read_text(errors="replace")) if file.exists() else []
+        frames = [(_unescaped(path), line, function) for path, line, function in reversed(found) if PACKAGE not in path]
+        lines = []
+        for index, (path, line, function) in enumerate(frames):
+            if path.startswith(self.job["copy"] + os.sep):
+                lines += [f"{os.path.relpath(path, self.job['copy'])}:{line} in {function}"]
+                lines += [f"    {linecache.getline(path, int(line)).strip()}"]
+            elif index == len(frames) - 1:
+                lines.append(f"{path.rpartition('site-packages' + os.sep)[2]}:{line} in {function}")
+        return lines
+
+
+def _unescaped(path: str) -> str:
+    """faulthandler writes only ASCII."""
+    return re.sub(r"\\x\w{2}|\\u\w{4}|\\U\w{8}", lambda match: chr(int(match[0][2:], 16)), path)
+
+
+def _name_ranks(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"

@@ -1,0 +1,254 @@
+"""Run both versions of a project, and reach a verdict."""
+
+import shlex
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from codemods.report.patch import readable_lines
+from codemods.verify import versions
+from codemods.verify.copying import copy_project
+from codemods.verify.environment import Environment, remove
+from codemods.verify.probe.journal import Journal
+from codemods.verify.probe.protocol import Comparison, Job, Measure, Quantity
+from codemods.verify.request import Request, VerifyError, locate
+from codemods.verify.result import Result, Verdict, count, describe, fails
+from codemods.verify.runs import Run
+
+ORIGINAL, REWRITE = "original", "rewrite"
+_LARGEST_DIFFED_FILE = 1 << 20
+
+
+def verify(request: Request, environment: Environment, announce: Callable[[str], None] = lambda _: None) -> Result:
+    """Raises VerifyError if the comparison cannot be started."""
+    scratch = Path(tempfile.mkdtemp(dir=environment.scratch, prefix=""))
+    result = _Verification(request, environment, scratch, announce).conclude()
+    remove(scratch)  # After an error ranks may still be writing here, and the environment removes it once they end.
+    return result
+
+
+class _Verification:
+    def __init__(
+        self, request: Request, environment: Environment, scratch: Path, announce: Callable[[str], None]
+    ) -> None:
+        self._request, self._environment, self._scratch, self._announce = request, environment, scratch, announce
+        self._project, self._command = locate(request)
+        if request.against is None:
+            self._versions = versions.by_rewriting(request, self._project)
+            subject = f"its rewrite for --target {request.settings.target.value}"
+        else:
+            self._versions = versions.by_revision(request.against, self._project, scratch)
+            subject = f"the working tree, against {request.against}"
+        self._result = Result(
+            shlex.join(self._command), subject, _diff(self._versions), notes=list(self._versions.notes)
+        )
+        self._uses_torchrun = {ORIGINAL: True, REWRITE: True}
+        self._seeds: list[int] = []
+        self._runs = 0
+
+    def conclude(self) -> Result:
+        result = self._result
+        original = self._run(ORIGINAL)
+        result.ranks = original.ranks
+        self._require_fairscale(original)
+        rewrite = None
+        if self._has_trained(original, may_fail_afterwards=True):
+            rewrite = self._run(REWRITE, must_finish=original.finished)
+            if self._has_trained(rewrite, may_fail_afterwards=not original.finished):
+                original, rewrite = self._judge(original, rewrite)
+            result.notes += _notes_on_imports(rewrite)
+        if outside := original.values("wrote_outside", "path"):
+            result.notes.append(
+                f"The script wrote outside its copy, where a later run could see it: {', '.join(outside[:3])}."
+            )
+        if not result.verdict.passes:
+            faults = {event["text"]: event["place"] for event in reversed(original.journal.events("fairscale_fault"))}
+            result.fairscale_faults = [
+                f"{place}: {text}".removeprefix(": ") for text, place in reversed(faults.items())
+            ]
+        return result
+
+    def _run(self, side: str, *, must_finish: bool = False, again: bool = False) -> Run:
+        self._announce(f"Running the {side}{' again, to see whether it repeats itself' * again}")
+        self._runs += 1
+        folder = self._scratch / str(self._runs)
+        contents = self._versions.original if side == ORIGINAL else self._versions.rewritten
+        copy = copy_project(self._project, folder / "tree", contents)
+        job = Job(
+            folder=str(folder),
+            tree=str(copy.parent),
+            copy=str(copy),
+            project=str(self._project),
+            command=[_in_copy(argument, self._project, copy) for argument in self._command],
+            ranks=self._request.ranks,
+            steps=self._request.steps,
+            timeout=self._request.timeout,
+            torchrun=self._uses_torchrun[side],
+            hide_fairscale=side == REWRITE and not self._versions.needs_fairscale,
+            must_finish=must_finish,
+            watched=self._versions.changed_lines() if side == REWRITE else {},
+            seeds=self._seeds,
+        )
+        run = Run(side, job, self._environment.run(job), Journal(folder))
+        if run.exit["ending"] != "starts_own_ranks":
+            return run
+        self._uses_torchrun[side] = False
+        return self._run(side, must_finish=must_finish, again=again)
+
+    def _require_fairscale(self, original: Run) -> None:
+        """Also where a `try` hides its absence, as the original would then not be the real one."""
+        if original.values("no_fairscale", "place") or (
+            original.failed and "named 'fairscale'" in original.last_words()
+        ):
+            command = self._environment.install_command("--no-build-isolation", "fairscale==0.4.13")
+            raise VerifyError(f"the original needs fairscale, which {self._environment.python} lacks: {command}")
+
+    def _has_trained(self, run: Run, may_fail_afterwards: bool) -> bool:
+        if run.failed and not (may_fail_afterwards and run.left_loop):
+            self._result.summary, self._result.excerpts = run.failure()
+        elif not run.journal.events("step"):
+            self._result.summary = f"The {run.side} ended without a step of any torch.optim.Optimizer."
+        else:
+            return True
+        return False
+
+    def _compare(self, first: Run, second: Run) -> Comparison:
+        self._announce("Comparing")
+        return self._environment.compare(first.folder, second.folder, first.finished and second.finished)
+
+    def _judge(self, original: Run, rewrite: Run) -> tuple[Run, Run]:
+        """Fill in the result, and return the runs that it rests on."""
+        result = self._result
+        comparison = self._compare(original, rewrite)
+        starts_apart = any(fails(m) and m["quantity"] == Quantity.START for m in comparison["measures"])
+        if starts_apart and not self._seeds and (seeds := _seeds_of_rank_0_if_ranks_differ(original)):
+            self._seeds = seeds
+            result.notes.append(
+                "The script seeds each rank differently before it builds the model, and the two sides cut their shards "
+                "elsewhere, so their random starts differ. They were compared with rank 0's seed on every rank."
+            )
+            original = self._run(ORIGINAL)
+            rewrite = self._run(REWRITE, must_finish=original.finished)
+            if self._has_trained(original, True) and self._has_trained(rewrite, not original.finished):
+                return self._judge(original, rewrite)
+            return original, rewrite
+
+        result.comparison = comparison
+        result.not_compared = [*comparison["not_compared"], *_what_did_not_run(original, rewrite)]
+        unsteady = self._without_what_varies(comparison, original) if any(map(fails, comparison["measures"])) else None
+        failures = _in_order([measure for measure in comparison["measures"] if fails(measure)])
+        obstacles = comparison["obstacles"]
+        if rewrite.job["watched"] and not rewrite.journal.events("loaded"):
+            obstacles.insert(0, "The script imports none of the changed files, so both runs were of the same code.")
+        if unsteady:
+            result.summary = f"The script is not repeatable. {unsteady}"
+        elif failures:
+            result.verdict = Verdict.DIFFERENT
+            result.differences = [measure for measure in failures if measure["step"] == failures[0]["step"]]
+            result.summary = f"First at step {failures[0]['step']}, in the {describe(failures[0])}."
+            result.not_compared += obstacles
+        elif obstacles:
+            result.summary = obstacles[0]
+            result.not_compared += obstacles[1:]
+        else:
+            self._pass(comparison)
+        return original, rewrite
+
+    def _without_what_varies(self, comparison: Comparison, original: Run) -> str | None:
+        """Drop saved entries, such as times, in which the original differs from itself. Say so if its training does."""
+        repeat = self._run(ORIGINAL, again=True)
+        if repeat.failed and not original.failed:
+            sentence, self._result.excerpts = repeat.failure()
+            return f"When it ran again: {sentence}"
+        differences = _in_order(
+            [measure for measure in self._compare(original, repeat)["measures"] if measure["error"]]
+        )
+        if training := [m for m in differences if fails(m) and m["quantity"] != Quantity.SAVED]:
+            return (
+                f"Two runs of the original differ at step {training[0]['step']}, in the {describe(training[0])}. "
+                "Look for a seed taken from the clock, or for files that one run leaves to the next."
+            )
+        varying = [measure["name"] for measure in differences if measure["quantity"] == Quantity.SAVED]
+        comparison["measures"] = [
+            m for m in comparison["measures"] if m["quantity"] != Quantity.SAVED or m["name"] not in varying
+        ]
+        self._result.not_compared += [
+            f"{name}: it differs between runs of the original." for name in dict.fromkeys(varying)
+        ]
+        return None
+
+    def _pass(self, comparison: Comparison) -> None:
+        result = self._result
+        saved = sum(measure["quantity"] == Quantity.SAVED for measure in result.measures)
+        things = (
+            f"Losses, gradients, weights and {count(saved, 'saved value')}"
+            if saved
+            else "Losses, gradients and weights"
+        )
+        extent = f"over {count(len(result.rows()), 'step')} on {count(result.ranks, 'rank')}"
+        if any(measure["error"] for measure in result.measures):
+            result.verdict = Verdict.EQUAL
+            result.summary = f"{things} agree within the tolerance for {comparison['dtype']}, {extent}."
+        else:
+            result.verdict = Verdict.IDENTICAL
+            result.summary = f"{things} are the same bit for bit, {extent}."
+
+
+def _in_order(measures: list[Measure]) -> list[Measure]:
+    order = [quantity.value for quantity in Quantity]
+    return sorted(measures, key=lambda measure: (measure["step"], order.index(measure["quantity"])))
+
+
+def _in_copy(argument: str, project: Path, copy: Path) -> str:
+    """An absolute path into the project, alone or after `=`, becomes the same path in the copy."""
+    option, equals, value = ("", "", argument) if argument.startswith("/") else argument.partition("=")
+    if value.startswith("/"):
+        path = Path(value)
+        for folder in reversed([path, *path.parents]):
+            if folder.resolve() == project:
+                return f"{option}{equals}{copy / path.relative_to(folder)}{'/' * value.endswith('/')}"
+    return argument
+
+
+def _seeds_of_rank_0_if_ranks_differ(run: Run) -> list[int]:
+    ranks = run.journal.ranks()
+    seeds = {ranks.get(event["pid"], 0): event["seeds"] for event in run.journal.events("seeded")}
+    return seeds.get(0, []) if any(own != seeds.get(0) for own in seeds.values()) else []
+
+
+def _what_did_not_run(original: Run, rewrite: Run) -> list[str]:
+    missed = []
+    if run := next((run for run in (original, rewrite) if not run.finished), None):
+        why = {
+            "stopped": "went on to train further",
+            "cut": f"was about to {next(iter(run.values('cut', 'reason')), '')}",
+            "crashed": f"then failed ({run.last_words()})",
+            "hung": "then took too long",
+        }[run.exit["ending"]]
+        missed.append(f"The rest of the script: after step {run.job['steps']} the {run.side} {why}.")
+    if places := rewrite.unreached():
+        missed.append(f"Changed code that did not run: {'; '.join(places)}.")
+    return missed
+
+
+def _notes_on_imports(rewrite: Run) -> list[str]:
+    notes = []
+    if places := rewrite.values("no_fairscale", "place"):
+        notes.append(f"The rewrite looked for fairscale, which was hidden from it, at {', '.join(places)}.")
+    if rewrite.journal.events("fairscale_imported"):
+        notes.append("The rewrite still uses fairscale. `fs-migrate --check` says where.")
+    if rewrite.journal.events("lent_fs_compat"):
+        notes.append(
+            "The rewrite needs fs_compat, which the training environment lacks. It ran with this command's own."
+        )
+    return notes
+
+
+def _diff(both: versions.Versions) -> list[str]:
+    lines = []
+    for name in both.original:
+        old, new = both.original[name] or b"", both.rewritten[name] or b""
+        if b"\0" in old + new or max(len(old), len(new)) > _LARGEST_DIFFED_FILE:
+            old, new = (b"(%d bytes, not shown)\n" % len(data) for data in (old, new))
+        lines += readable_lines(name, old, new)
+    return lines
