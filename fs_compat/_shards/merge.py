@@ -143,7 +143,7 @@ class Shards:
             numel, chunk = sizes[wrong[0]]
             raise ShardError(
                 f"{wrong[0]!r} has {numel} elements, which {given} shards of {chunk} do not make, and no other number "
-                "of ranks fits every unit. The metadata is another model's, or units had process groups of different sizes"
+                "of ranks fits every unit. The metadata is another model's, or the units' process groups differed"
             )
         fault = "a shard is missing" if given < needed else "a shard is repeated or belongs to another checkpoint"
         raise ShardError(f"{fault}: the tensors were split across {needed} ranks, but there are shards of {given}")
@@ -155,7 +155,8 @@ class Shards:
                 if paddings[key] != expected:
                     raise ShardError(
                         f"{self.labels[rank]} cannot be rank {rank} of {len(recorded)}: its {key!r} has "
-                        f"{paddings[key]} elements of padding, not {expected}. A shard is out of order, repeated or missing"
+                        f"{paddings[key]} elements of padding, not {expected}. "
+                        "A shard is out of order, repeated or missing"
                     )
 
     def _find_aliases(self) -> dict[str, str]:

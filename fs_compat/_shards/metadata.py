@@ -44,6 +44,7 @@ class Unit:
     backings: tuple[Backing, ...]
     ties: tuple[tuple[str, str], ...] = ()  # (owner, alias), as names in the plain model
     is_expert: bool = False  # `no_broadcast_optim_state`
+    records_ties: bool = True  # not before 0.3.9
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ def _parse_unit(entry: Mapping[str, Any]) -> Unit:
     backings = tuple(_parse_backing(path, key, fields) for key, fields in params.items() if fields["names"])
     owned = {name for backing in backings for name in backing.names}
     ties = tuple(_parse_tie(path, source, target, owned) for source, target in entry.get("shared_param_info", ()))
-    return Unit(path, backings, ties, bool(entry.get("no_broadcast_optim_state")))
+    return Unit(path, backings, ties, bool(entry.get("no_broadcast_optim_state")), "shared_param_info" in entry)
 
 
 def _params_before_0_3_9(entry: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -68,3 +68,15 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def same_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.numel() > 0 and first.data_ptr() == second.data_ptr() and first.shape == second.shape
+
+
+def fingerprint(tensor: torch.Tensor) -> bytes:
+    """Equal for tensors with the same bits, and seldom for others. It reads only a few elements."""
+    flat = tensor.detach().reshape(-1)
+    return bytes(torch.cat([flat[:16], flat[-16:]]).view(torch.uint8).tolist())
+
+
+def looks_constant(tensor: torch.Tensor) -> bool:
+    """Like a freshly made bias, which says nothing when it equals another tensor."""
+    sample = tensor.detach().reshape(-1)[:4096]
+    return bool((sample == sample[:1]).all())

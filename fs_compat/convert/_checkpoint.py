@@ -1,0 +1,258 @@
+"""Read a checkpoint's files into models, optimizers and the user's other entries."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fs_compat._shards.metadata import Layout, ShardError, is_metadata, parse_metadata
+from fs_compat.convert import _infer, _paths
+from fs_compat.convert._load import load_file
+from fs_compat.convert._models import Model, NoMetadataError, closeness, fit, is_state_dict, read_model
+from fs_compat.convert._optimizer import Optimizer, UnnamedError, is_elementwise, is_optimizer, read_optimizer
+from fs_compat.convert._report import ConvertError, some
+from fs_compat.convert._tree import ABSENT, KeyPath, children, find, get, replaced, same_value, show
+
+RANK_KEYS = ("rank", "global_rank", "world_rank", "shard_id")
+_STEP_KEYS = ("step", "steps", "global_step", "num_updates", "iteration", "iter", "iter_num", "epoch")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    weights_key: str | None = None
+    metadata_key: str | None = None
+    metadata: _paths.Source | None = None
+    optimizer_files: _paths.Source | Sequence[_paths.Source] | None = None
+    param_order: Sequence[str] | None = None
+    keep_rank: int | None = None
+    trust_pickle: bool = False
+
+
+@dataclass
+class Checkpoint:
+    files: list[Path] = field(default_factory=list)
+    other_files: list[Path] = field(default_factory=list)
+    order: str = ""
+    trees: list[Any] = field(default_factory=list)
+    models: list[Model] = field(default_factory=list)
+    optimizers: list[Optimizer] = field(default_factory=list)
+    metadata_paths: list[KeyPath] = field(default_factory=list)
+    left_out: dict[KeyPath, str] = field(default_factory=dict)  # shards that cannot be merged, and why
+    notes: list[str] = field(default_factory=list)
+    entry_notes: list[str] = field(default_factory=list)  # on what lies beside the models
+
+    @property
+    def labels(self) -> list[str]:
+        return [str(file) for file in self.files]
+
+    def at(self, path: KeyPath) -> list[Any]:
+        return [get(tree, path) for tree in self.trees]
+
+    def others(self, rank: int = 0) -> dict[str, Any]:
+        """The user's own entries."""
+        taken = [*(m.path for m in self.models), *(o.path for o in self.optimizers), *self.metadata_paths]
+        rest = replaced(self.trees[rank], dict.fromkeys([*taken, *self.left_out], ABSENT))
+        return {str(key): value for key, value in children(rest)}
+
+
+def read_checkpoint(sources: _paths.Source | Sequence[_paths.Source], options: ReadOptions) -> Checkpoint:
+    checkpoint, origins = Checkpoint(), set[str]()
+    checkpoint.files = _paths.find_files(sources, checkpoint.notes)
+    if not 0 <= (options.keep_rank or 0) < len(checkpoint.files):
+        raise ConvertError(f"there is no rank {options.keep_rank} among {len(checkpoint.files)} files")
+    checkpoint.trees = [load_file(file, options.trust_pickle, origins) for file in checkpoint.files]
+    if options.optimizer_files is not None:
+        _add_optimizer_files(checkpoint, options, origins)
+    _settle_order(checkpoint)
+    try:
+        _read_models(checkpoint, options)
+    except ShardError as error:
+        skipped = _paths.gaps(checkpoint.files)
+        hint = f"The numbering skips {some(skipped)}" if skipped else f"Read: {some(checkpoint.labels, 8)}"
+        raise ConvertError(f"{error}. {hint}") from error
+    _refuse_other_steps(checkpoint)
+    _read_optimizers(checkpoint, options)
+    _note_entries(checkpoint, origins)
+    return checkpoint
+
+
+def _add_optimizer_files(checkpoint: Checkpoint, options: ReadOptions, origins: set[str]) -> None:
+    files = _paths.find_files(options.optimizer_files or (), checkpoint.notes)
+    checkpoint.other_files += files
+    saved = [load_file(file, options.trust_pickle, origins) for file in files]
+    if not (paths := list(find(saved[0], is_optimizer))):
+        raise ConvertError(f"{files[0]} holds no optimizer state")
+    if len(files) != len(checkpoint.files) and "param_id_map" not in get(saved[0], paths[0]):
+        if len(checkpoint.files) > 1:
+            raise ConvertError(f"there are {len(checkpoint.files)} files of weights, but {len(files)} of the optimizer")
+        checkpoint.trees += [{} for _ in files[1:]]  # one full state dict, and each rank's optimizer
+        checkpoint.files += files[1:]
+    for rank, tree in enumerate(checkpoint.trees):
+        if rank == 0 and (is_state_dict(tree) or not isinstance(tree, Mapping)):
+            checkpoint.trees = [{"model": each} for each in checkpoint.trees]
+        if "optimizer" in checkpoint.trees[rank]:
+            raise ConvertError(f"{checkpoint.files[rank]} already has an entry 'optimizer'")
+        checkpoint.trees[rank] = {**checkpoint.trees[rank], "optimizer": saved[rank] if rank < len(saved) else None}
+
+
+def _settle_order(checkpoint: Checkpoint) -> None:
+    count = len(checkpoint.files)
+    checkpoint.order = "by the files' names or as given; their contents cannot prove it" if count > 1 else "one file"
+    for key in RANK_KEYS:
+        ranks = checkpoint.at((key,))
+        if count > 1 and all(type(rank) is int for rank in ranks) and sorted(ranks) == list(range(count)):
+            checkpoint.files = [checkpoint.files[ranks.index(rank)] for rank in range(count)]
+            checkpoint.trees = [checkpoint.trees[ranks.index(rank)] for rank in range(count)]
+            checkpoint.order = f"by each file's entry {key!r}"
+            return
+
+
+def _named(checkpoint: Checkpoint, key: str, found: Sequence[KeyPath], what: str) -> KeyPath:
+    """Follow a key such as "state.model". The user's keys may have dots of their own."""
+
+    def search(tree: Any, path: KeyPath) -> KeyPath | None:
+        if show(path) == key:
+            return path if isinstance(tree, Mapping) and all(isinstance(name, str) for name in tree) else None
+        inner = ((child, (*path, name)) for name, child in children(tree))
+        hits = (search(child, at) for child, at in inner if f"{key}.".startswith(f"{show(at)}."))
+        return next((hit for hit in hits if hit is not None), None)
+
+    if (path := search(checkpoint.trees[0], ())) is None:
+        choices = some(repr(show(path)) for path in found) or "none"
+        raise ConvertError(f"{checkpoint.files[0]} has no {what} at {key!r}. Found: {choices}")
+    return path
+
+
+def _read_layouts(checkpoint: Checkpoint, options: ReadOptions) -> dict[KeyPath | None, list[Layout]]:
+    def parse(label: object, metadata: Any) -> Layout:
+        try:
+            return parse_metadata(metadata)
+        except ShardError as error:
+            raise ConvertError(f"{label}: {error}") from error
+
+    paths = checkpoint.metadata_paths = list(find(checkpoint.trees[0], is_metadata))
+    if options.metadata is not None:
+        file = Path(options.metadata)
+        checkpoint.other_files.append(file)
+        saved = load_file(file, options.trust_pickle, set())
+        return {None: [parse(file, get(saved, next(find(saved, is_metadata), ())))]}
+    if options.metadata_key is not None:
+        paths = [_named(checkpoint, options.metadata_key, paths, "metadata")]
+    layouts: dict[KeyPath | None, list[Layout]] = {}
+    for path in paths:
+        saved = checkpoint.at(path)
+        if not any(is_metadata(metadata) for metadata in saved[1:]):  # only rank 0 saved it
+            saved = saved[:1]
+        layouts[path] = [parse(label, metadata) for label, metadata in zip(checkpoint.labels, saved, strict=False)]
+    return layouts
+
+
+def _read_models(checkpoint: Checkpoint, options: ReadOptions) -> None:
+    tree, layouts = checkpoint.trees[0], _read_layouts(checkpoint, options)
+
+    def best_layout(path: KeyPath) -> tuple[KeyPath | None, list[Layout]]:
+        scores = {at: (fit(get(tree, path), each[0]), closeness(path, at or ())) for at, each in layouts.items()}
+        best = max(scores, key=lambda at: scores[at], default=None)
+        return (best, layouts[best]) if scores and scores[best][0] > 0.5 else (None, [])
+
+    def has_weights(value: Any) -> bool:
+        named = isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
+        return is_state_dict(value) or (named and any(fit(value, each[0]) == 1 for each in layouts.values()))
+
+    stops = find(tree, lambda value: is_optimizer(value) or is_metadata(value) or has_weights(value))
+    found = [path for path in stops if has_weights(get(tree, path))]
+    chosen = found if options.weights_key is None else [_named(checkpoint, options.weights_key, found, "weights")]
+    if not chosen:
+        holds = f"has the keys {some(map(repr, tree))}" if isinstance(tree, Mapping) else f"is a {type(tree).__name__}"
+        raise ConvertError(f"{checkpoint.files[0]} has no state dict: it {holds}. Name it with --weights-key")
+    described = {path: best_layout(path) for path in dict.fromkeys([*chosen, *found])}
+    if layouts and not any(described[path][1] for path in chosen) and options.weights_key is None:
+        raise ConvertError(f"{checkpoint.files[0]}: the metadata does not describe the weights; it is another model's")
+    errors = []
+    for path, (metadata_path, each) in described.items():
+        if path not in chosen:
+            if each:
+                checkpoint.left_out[path] = "--weights-key names another model"
+            continue
+        try:
+            model = read_model(path, checkpoint.at(path), each, checkpoint.labels, options.keep_rank or 0)
+        except ConvertError as error:
+            if each or len(chosen) == 1:
+                raise
+            errors.append(error)
+            checkpoint.left_out[path] = str(error)
+        else:
+            model.metadata_path = metadata_path
+            checkpoint.models.append(model)
+    if errors and not any(_was_wrapped(model) for model in checkpoint.models):
+        raise next((error for error in errors if isinstance(error, NoMetadataError)), errors[0])
+
+
+def _was_wrapped(model: Model) -> bool:
+    return model.layout is not None or bool(_infer.unit_paths(model.saved))
+
+
+def main_models(checkpoint: Checkpoint) -> list[Model]:
+    """Not the criterion or the like, which also has a state dict."""
+    return [model for model in checkpoint.models if _was_wrapped(model)] or checkpoint.models
+
+
+def _refuse_other_steps(checkpoint: Checkpoint) -> None:
+    for key in _STEP_KEYS:
+        values = checkpoint.at((key,))
+        if all(type(value) is int for value in values) and len(set(values)) > 1:
+            usual = values.index(max(values, key=values.count))
+            odd = next(rank for rank, value in enumerate(values) if value != values[usual])
+            raise ConvertError(
+                f"{checkpoint.files[odd]} is from another checkpoint than {checkpoint.files[usual]}: "
+                f"its {key!r} is {values[odd]}, not {values[usual]}"
+            )
+
+
+def _read_optimizers(checkpoint: Checkpoint, options: ReadOptions) -> None:
+    models = main_models(checkpoint)
+    for path in find(checkpoint.trees[0], is_optimizer):
+        saved = checkpoint.at(path)
+        if any(isinstance(key, str) for group in saved[0]["param_groups"] for key in group["params"]):
+            continue  # already keyed by name
+        try:
+            optimizer = read_optimizer(
+                path, saved, models, checkpoint.labels, options.keep_rank or 0, options.param_order
+            )
+        except UnnamedError as error:
+            values = [value for entry in saved[0]["state"].values() for value in entry.values()]
+            if "param_id_map" not in saved[0] and any(is_elementwise(v) and v.dim() > 1 for v in values):
+                checkpoint.entry_notes.append(f"{show(path)!r} was not sharded, and stays keyed by position")
+            else:
+                checkpoint.left_out[path] = str(error)
+            continue
+        checkpoint.optimizers.append(optimizer)
+        if len(optimizer.groups) > 1 and options.param_order is None:
+            checkpoint.entry_notes.append(
+                f"the groups of {show(path)!r} were matched to parameters by size and order. If you listed parameters "
+                "of one size in an order of your own, pass --param-order"
+            )
+        names = [name for group in optimizer.groups for slot in group for name in slot.backing.names]
+        if optimizer.state and (bare := [name for name in names if name not in optimizer.state]):
+            checkpoint.entry_notes.append(
+                f"{show(path)!r} has no state for {some(bare)}. Unless they are frozen, load it with "
+                "StateDictOptions(strict=False)"
+            )
+
+
+def _note_entries(checkpoint: Checkpoint, origins: set[str]) -> None:
+    entries = [checkpoint.others(rank) for rank, tree in enumerate(checkpoint.trees) if isinstance(tree, Mapping)]
+    unlike = [
+        key
+        for key, value in (entries[0] if entries else {}).items()
+        if key not in RANK_KEYS and not all(same_value(value, other.get(key, value)) for other in entries[1:])
+    ]
+    if unlike:
+        checkpoint.entry_notes.append(f"these entries differ between ranks, and rank 0's are kept: {some(unlike)}")
+    if extra := dict.fromkeys(key for other in entries[1:] for key in other if key not in entries[0]):
+        checkpoint.entry_notes.append(f"these entries are left out, since rank 0 lacks them: {some(extra)}")
+    if origins:
+        checkpoint.entry_notes.append(
+            f"objects of {some(sorted(origins))} are kept as plain data, since making them would run code. "
+            "--trust-pickle keeps them as they are"
+        )

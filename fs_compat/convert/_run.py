@@ -1,0 +1,139 @@
+"""Read, arrange and write."""
+
+import json
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fs_compat._shards.pieces import Pieces
+from fs_compat.convert import _formats, _infer
+from fs_compat.convert._checkpoint import RANK_KEYS, Checkpoint, ReadOptions, main_models, read_checkpoint
+from fs_compat.convert._models import STATISTICS, Model
+from fs_compat.convert._output import check_target, choose_format, write_output
+from fs_compat.convert._paths import Source
+from fs_compat.convert._report import ConvertError, Report, some
+from fs_compat.convert._reshard import reshard
+from fs_compat.convert._tree import ABSENT, replaced, show
+
+
+def run(
+    sources: Source | Sequence[Source],
+    target: Path | None,
+    options: ReadOptions,
+    *,
+    format: str | None,
+    ranks: int | None,
+    model_only: bool,
+    force: bool,
+    progress: Callable[[int, int], None] | None,
+) -> Report:
+    if target is None:
+        if format or ranks is not None or model_only:
+            raise ConvertError("--format, --ranks and --model-only say what to write, so they need -o")
+        return _describe(read_checkpoint(sources, options), options, model_only=False)
+    format = choose_format(target, format, ranks)
+    if model_only and ranks is not None:
+        raise ConvertError("--model-only and --ranks cannot be combined")
+    checkpoint = read_checkpoint(sources, options)
+    check_target(target, [*checkpoint.files, *checkpoint.other_files], force)
+    model_only = model_only or format == "safetensors"
+    try:
+        output = _plan(checkpoint, format, ranks, model_only)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise ConvertError(f"an entry cannot be saved again: {error}. --model-only leaves it out") from error
+    report = _describe(checkpoint, options, model_only)
+    if ranks is not None and report.problems and any(model.unlike_experts for model in checkpoint.models):
+        raise ConvertError(f"{report.problems[0]}; --ranks would then give that one's experts to every rank")
+    return replace(report, tensors_written=len(output.tensors), bytes_written=write_output(output, target, progress))
+
+
+def _plan(checkpoint: Checkpoint, format: str, ranks: int | None, model_only: bool) -> _formats.Output:
+    if ranks is not None:
+        return _formats.plan_folder(reshard(checkpoint, ranks))
+    if format == "safetensors":
+        return _plan_safetensors(checkpoint)
+    tree = _only_model(checkpoint, {}).state if model_only else _merged_tree(checkpoint)
+    if format == "pt":
+        return _formats.plan_pt(tree)
+    if not isinstance(tree, Mapping):
+        raise ConvertError("torch.distributed.checkpoint holds a dict, and the files hold a list. Pass --model-only")
+    return _formats.plan_dcp(tree)
+
+
+def _merged_tree(checkpoint: Checkpoint) -> Any:
+    changes = dict.fromkeys([*checkpoint.metadata_paths, *checkpoint.left_out], ABSENT)
+    changes.update({model.path: model.state for model in checkpoint.models})
+    changes.update({optimizer.path: optimizer.by_name() for optimizer in checkpoint.optimizers})
+    return replaced(checkpoint.trees[0], changes)
+
+
+def _only_model(checkpoint: Checkpoint, kept: Mapping[str, str]) -> Model:
+    """Note all that an output of just the model, and the entries in `kept`, lacks."""
+    model, *others = main_models(checkpoint)
+    if others:
+        keys = some(repr(show(each.path)) for each in [model, *others])
+        raise ConvertError(f"this output holds one model, and the files have {keys}. Choose with --weights-key")
+    paths = [*(o.path for o in checkpoint.optimizers), *(m.path for m in checkpoint.models if m is not model)]
+    lacking = [*map(show, [*paths, *checkpoint.left_out]), *(key for key in checkpoint.others() if key not in kept)]
+    if lacking := [key for key in lacking if key not in RANK_KEYS]:
+        checkpoint.notes.append(f"the output holds just the model. Left out: {', '.join(lacking)}")
+    return model
+
+
+def _plan_safetensors(checkpoint: Checkpoint) -> _formats.Output:
+    texts = {
+        key: value if isinstance(value, str) else json.dumps(value)
+        for key, value in checkpoint.others().items()
+        if isinstance(value, str | int | float) and key != "format"
+    }
+    state = _only_model(checkpoint, texts).state
+    if texts:
+        checkpoint.notes.append(f"kept as text in the file's metadata: {', '.join(texts)}")
+    if lacking := [name for name, value in state.items() if not isinstance(value, Pieces)]:
+        raise ConvertError(f"safetensors holds only dense tensors, and the model has {some(lacking)}. Write a .pt file")
+    return _formats.plan_safetensors(state, texts)
+
+
+def _parameters(model: Model) -> int:
+    if model.layout:
+        return sum(backing.numel for backing in model.layout.backings)
+    return sum(backing.numel for backing in _infer.unflattened_backings(model.saved))
+
+
+def _describe(checkpoint: Checkpoint, options: ReadOptions, model_only: bool) -> Report:
+    models, rank = main_models(checkpoint), options.keep_rank or 0
+    notes, problems = list(checkpoint.notes), []
+    for model in checkpoint.models:
+        if model.shards and not all(unit.records_ties for unit in model.shards.layout.units):
+            notes.append("fairscale before 0.3.9 did not record ties: a flattened tied weight has only its first name")
+        if model.unlike_buffers:
+            notes.append(
+                f"these buffers differ between ranks, and rank {rank}'s are kept: {some(model.unlike_buffers)}"
+            )
+        if model.unlike_experts:
+            lost = f"each rank has its own {some(model.unlike_experts)}, and one model holds only rank {rank}'s"
+            if options.keep_rank is None:
+                problems.append(f"{lost}. Choose the rank with --keep-rank")
+            else:
+                notes.append(lost)
+    if not model_only:
+        notes += checkpoint.entry_notes
+        problems += [f"{show(path)!r} is left out: {why}" for path, why in checkpoint.left_out.items()]
+    flat = {backing.is_flat for model in models if model.shards for backing in model.shards.layout.backings}
+    style = "partly flattened" if len(flat) > 1 else "flattened" if True in flat else "not flattened"
+    tensors = [value for model in models for key, value in model.state.items() if not key.endswith(STATISTICS)]
+    return Report(
+        kind=f"fairscale shards, {style}" if flat else "full state dict",
+        files=tuple(checkpoint.files),
+        order=checkpoint.order,
+        models=tuple(show(model.path) for model in models),
+        optimizers=tuple(show(optimizer.path) for optimizer in checkpoint.optimizers),
+        units=sum(len(model.layout.units) if model.layout else len(_infer.unit_paths(model.saved)) for model in models),
+        parameters=sum(_parameters(model) for model in models),
+        dtypes=tuple(sorted({_formats.dtype_name(tensor.dtype) for tensor in tensors if isinstance(tensor, Pieces)})),
+        bytes_read=sum(file.stat().st_size for file in {*checkpoint.files, *checkpoint.other_files}),
+        notes=tuple(notes),
+        problems=tuple(problems),
+    )

@@ -1,0 +1,1 @@
+"""What `fs-migrate plan` works out. The command is the interface: these names may change."""

@@ -1,0 +1,167 @@
+"""The units that a policy makes, and what they cost each rank."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from fs_compat.policies import Policy
+from fs_compat.policies._policy import refused_by_ties, units_of
+from fs_compat.policies._tree import Tree, enclosing
+
+# Rules of thumb: below these a collective costs mostly its latency.
+_SMALLEST_UNIT, _SMALLEST_SHARD = 1 << 20, 16 << 10
+_LARGEST_ROOT_SHARE = 0.25
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    ranks: int
+    per_parameter: bool  # as `fully_shard` splits them, by rows; otherwise a unit is one flat tensor
+    optimizer_slots: int  # tensors of state for each trained parameter
+    compute_dtype: torch.dtype | None = None
+    reshard_after_forward: bool = True
+
+
+@dataclass
+class Unit:
+    name: str
+    kind: str
+    parameters: int
+    shard_bytes: int
+    gradient_bytes: int
+    gather_bytes: int
+    reduce_bytes: int
+    children: list["Unit"] = field(default_factory=list)
+
+    def walk(self) -> Iterator["Unit"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    @property
+    def gathered_at_once(self) -> int:
+        """A unit stays gathered while those inside it run."""
+        return self.gather_bytes + max((child.gathered_at_once for child in self.children), default=0)
+
+
+@dataclass(frozen=True)
+class Row:
+    """Units that are alike but for their numbers."""
+
+    depth: int
+    name: str
+    count: int
+    unit: Unit
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    rows: list[Row]
+    units: int
+    parameters: int
+    # Bytes, for one rank.
+    parameter_bytes: int
+    gradient_bytes: int
+    optimizer_bytes: int
+    buffer_bytes: int
+    largest_gather_bytes: int
+    gathered_at_once_bytes: int
+    gather_traffic: int
+    reduce_traffic: int
+    collectives: int
+    flags: list[str]
+
+
+def make_plan(model: nn.Module, policy: Policy, setup: Setup) -> Plan:
+    tree = Tree(model)
+    root = _units(tree, units_of(policy, tree), setup)
+    units, rows = [unit for unit in root.walk() if unit.parameters], list(_fold([root], 0, 1))
+    gathers = [(unit, 2 if setup.reshard_after_forward and unit is not root else 1) for unit in units]
+    gradient_bytes, others = sum(unit.gradient_bytes for unit in units), setup.ranks - 1
+    return Plan(
+        rows=rows,
+        units=sum(row.count for row in rows),
+        parameters=tree.sizes[""],
+        parameter_bytes=sum(unit.shard_bytes for unit in units),
+        gradient_bytes=gradient_bytes,
+        optimizer_bytes=gradient_bytes * setup.optimizer_slots,
+        buffer_bytes=sum(buffer.numel() * buffer.element_size() for buffer in model.buffers()),
+        largest_gather_bytes=max(unit.gather_bytes for unit in units),
+        gathered_at_once_bytes=root.gathered_at_once,
+        gather_traffic=sum(unit.gather_bytes * times for unit, times in gathers) * others // setup.ranks,
+        reduce_traffic=sum(unit.reduce_bytes for unit in units) * others // setup.ranks,
+        collectives=sum(times + bool(unit.reduce_bytes) for unit, times in gathers) if others else 0,
+        flags=[*_flags(rows, tree, setup), *refused_by_ties(policy, tree)],
+    )
+
+
+def _units(tree: Tree, names: Sequence[str], setup: Setup) -> Unit:
+    held: dict[str, list[nn.Parameter]] = {name: [] for name in ["", *names]}
+    for home, parameters in tree.parameters.items():
+        held[next(name for name in (home, *enclosing(home)) if name in held)] += parameters
+    units = {}
+    for name, parameters in held.items():
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        units[name] = Unit(
+            name,
+            type(tree.modules[name]).__name__,
+            sum(parameter.numel() for parameter in parameters),
+            shard_bytes=_shard_bytes(parameters, setup, None),
+            gradient_bytes=_shard_bytes(trained, setup, None),
+            gather_bytes=_shard_bytes(parameters, setup, setup.compute_dtype) * setup.ranks,
+            reduce_bytes=_shard_bytes(trained, setup, setup.compute_dtype) * setup.ranks,
+        )
+    for name in names:
+        units[next(outer for outer in enclosing(name) if outer in units)].children.append(units[name])
+    return units[""]
+
+
+def _shard_bytes(parameters: Sequence[nn.Parameter], setup: Setup, dtype: torch.dtype | None) -> int:
+    """Padding included."""
+    total = 0
+    for own in {parameter.dtype for parameter in parameters}:
+        shapes = [parameter.shape or (1,) for parameter in parameters if parameter.dtype == own]
+        if setup.per_parameter:
+            elements = sum(-(-shape[0] // setup.ranks) * math.prod(shape[1:]) for shape in shapes)
+        else:
+            elements = -(-sum(math.prod(shape) for shape in shapes) // setup.ranks)
+        total += elements * (dtype or own).itemsize
+    return total
+
+
+def _without_numbers(name: str) -> str:
+    return re.sub(r"(?<![^.])[0-9]+(?![^.])", "*", name)
+
+
+def _shape(unit: Unit) -> object:
+    return _without_numbers(unit.name), unit.kind, unit.parameters, unit.gradient_bytes, *map(_shape, unit.children)
+
+
+def _fold(siblings: Sequence[Unit], depth: int, times: int) -> Iterator[Row]:
+    alike: dict[object, list[Unit]] = {}
+    for unit in siblings:
+        alike.setdefault(_shape(unit), []).append(unit)
+    for first, *rest in alike.values():
+        count = times * (1 + len(rest))
+        yield Row(depth, _without_numbers(first.name) if count > 1 else first.name, count, first)
+        yield from _fold(first.children, depth + 1, count)
+
+
+def _flags(rows: Sequence[Row], tree: Tree, setup: Setup) -> Iterator[str]:
+    root, *inner = rows
+    floor = max(_SMALLEST_UNIT, _SMALLEST_SHARD * setup.ranks)
+    for row in inner:
+        if row.unit.gather_bytes < floor:
+            yield (
+                f"{row.name} is too small to be worth a collective at {setup.ranks} ranks "
+                f"({row.unit.parameters:,} parameters): leave it to the unit around it"
+            )
+    share = root.unit.parameters / tree.sizes[""]
+    if share > _LARGEST_ROOT_SHARE and all(root.unit.parameters > row.unit.parameters for row in inner):
+        tied = sum(parameter.numel() for parameter in tree.parameters[""]) > root.unit.parameters / 2
+        advice = "Most are its own or tied, so no policy can move them" if tied else "Make units of more of its modules"
+        yield f"the root holds {share:.0%} of the parameters, and stays gathered for the whole step. {advice}"
