@@ -66,7 +66,6 @@ class PartitionedOptimizer(ZeroRedundancyOptimizer):
         self.optim.state.update(state)
         self.optim.__setstate__({"state": self.optim.state, "param_groups": self.optim.param_groups})  # Old formats.
         self._sync_param_groups(self.optim.param_groups, self.param_groups)
-        self._all_state_dicts = []
 
     # The rest replaces private methods of torch's.
 

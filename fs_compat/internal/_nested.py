@@ -19,60 +19,66 @@ class _Slot(int):
     """Stands for the tensor at this position."""
 
 
-def take_tensors(value: Any) -> tuple[list[torch.Tensor], Any]:
-    """Return each tensor in `value` once, and a copy of its containers that refers to none of them."""
+def take_tensors(value: Any, open_objects: bool = True) -> tuple[list[torch.Tensor], Any]:
+    """Return each tensor in `value` once, and a copy of its containers that refers to none of them.
+
+    With `open_objects`, any object with a tensor for an attribute counts as a container.
+    """
     found: dict[int, tuple[_Slot, torch.Tensor]] = {}
 
     def take(tensor: torch.Tensor) -> _Slot:
         return found.setdefault(id(tensor), (_Slot(len(found)), tensor))[0]
 
-    outline = _replace(value, torch.Tensor, take, ())
+    outline = _Replacement(torch.Tensor, take, open_objects).apply(value)
     return [tensor for _, tensor in found.values()], outline
 
 
 def put_tensors(tensors: Sequence[torch.Tensor], outline: Any) -> Any:
     """Undo `take_tensors`."""
-    return _replace(outline, _Slot, tensors.__getitem__, ())
+    return _Replacement(_Slot, tensors.__getitem__, open_objects=True).apply(outline)
 
 
-def _replace(value: Any, kind: type, change: Callable[[Any], Any], parents: tuple[int, ...]) -> Any:
-    cls = type(value)
-    if cls in _ATOMS:
-        return value
-    if isinstance(value, kind):
-        return change(value)
-    if id(value) in parents:
-        return value
-    parents = (*parents, id(value))
-    if cls is tuple or cls is list:
-        return cls([_replace(item, kind, change, parents) for item in value])
-    if cls is dict:
-        return {key: _replace(item, kind, change, parents) for key, item in value.items()}
+class _Replacement:
+    def __init__(self, kind: type, change: Callable[[Any], Any], open_objects: bool) -> None:
+        self._kind, self._change, self._open_objects = kind, change, open_objects
+        self._changes = 0
 
-    # Other containers are copied only if they hold a tensor, since a copy may not be what their owner expects.
-    changed = False
+    def apply(self, value: Any, parents: tuple[int, ...] = ()) -> Any:
+        cls = type(value)
+        if cls in _ATOMS or id(value) in parents:
+            return value
+        if isinstance(value, self._kind):
+            self._changes += 1
+            return self._change(value)
+        parents = (*parents, id(value))
+        if cls is tuple or cls is list:
+            return cls([self.apply(item, parents) for item in value])
+        if cls is dict:
+            return {key: self.apply(item, parents) for key, item in value.items()}
 
-    def change_and_note(leaf: Any) -> Any:
-        nonlocal changed
-        changed = True
-        return change(leaf)
+        # Other containers are copied only if they hold a tensor, since a copy may not be what their owner expects.
+        changes = self._changes
+        parts = {key: self.apply(part, parents) for key, part in self._parts_of(value).items()}
+        if self._changes == changes:
+            return value
+        try:
+            return _with_parts(value, parts)
+        except Exception:  # It refuses to be copied or changed, so it stays whole, as every container did in fairscale.
+            return value
 
-    parts = {key: _replace(part, kind, change_and_note, parents) for key, part in _parts_of(value, kind).items()}
-    return _with_parts(value, parts) if changed else value
-
-
-def _parts_of(value: Any, kind: type) -> dict[Any, Any]:
-    if isinstance(value, tuple | list):
-        return dict(enumerate(value))
-    if isinstance(value, dict | collections.UserDict):
-        return dict(value)
-    if callable(value) or isinstance(value, types.ModuleType):
-        return {}
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    attributes = getattr(value, "__dict__", {})
-    is_record = isinstance(value, types.SimpleNamespace) or any(isinstance(item, kind) for item in attributes.values())
-    return attributes if is_record else {}
+    def _parts_of(self, value: Any) -> dict[Any, Any]:
+        if isinstance(value, tuple | list):
+            return dict(enumerate(value))
+        if isinstance(value, dict | collections.UserDict):
+            return dict(value)
+        if callable(value) or isinstance(value, types.ModuleType):
+            return {}
+        if dataclasses.is_dataclass(value):
+            return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+        if isinstance(value, types.SimpleNamespace):
+            return vars(value)
+        attributes = getattr(value, "__dict__", {}) if self._open_objects else {}
+        return attributes if any(isinstance(item, self._kind) for item in attributes.values()) else {}
 
 
 def _with_parts(value: Any, parts: dict[Any, Any]) -> Any:

@@ -157,6 +157,21 @@ def a_cache_passed_in_is_filled_once(wrap):
 
 
 @case()
+def arguments_that_cannot_be_copied_or_that_contain_themselves(wrap):
+    class Frozen(dict):
+        def __setitem__(self, key, value):
+            raise TypeError
+
+    loop, bag = [batch(1)], Bag(torch.zeros(1))
+    loop.append(loop)
+    net = wrap(Custom(lambda self, frozen, loop, given: self.linear(frozen["x"] * loop[1][0]).sin() * (given is bag)))
+    loss = net(Frozen(x=batch()), loop, bag).sum()
+    bag.hidden += 1
+    loss.backward()
+    return gradients(net)
+
+
+@case()
 def frozen_modules_and_integer_inputs(wrap):
     frozen, table = wrap(mlp()).requires_grad_(False), wrap(nn.Sequential(nn.Embedding(4, 8), nn.Tanh()))
     frozen(table(torch.arange(4))).sum().backward()

@@ -124,7 +124,8 @@ class Branches(nn.Module):
         self.reused = checkpoint(nn.Sequential(nn.Linear(8, 8), nn.Tanh()))
 
     def forward(self, x, rank):
-        return {"loss": self.reused(self.reused(self.branches[rank % 2](x))).pow(2).mean()}
+        x = self.reused(self.reused(self.branches[rank % 2](x)))
+        return {"loss": (x if rank else self.branches[1](x)).pow(2).mean()}
 
 
 def awkward_run(net, optimizer, ranks):

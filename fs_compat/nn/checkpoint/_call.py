@@ -32,7 +32,7 @@ class Call:
         self.on_recompute: Callable[[], None] | None = None
 
     def run(self, arguments: Arguments, use_reentrant: bool | None) -> Any:
-        inputs, self._outline = take_tensors(arguments)
+        inputs, self._outline = take_tensors(arguments, open_objects=False)
         self._random = RandomState.around(inputs)
         self._check_inputs(arguments, inputs)
         if not use_reentrant:

@@ -49,7 +49,7 @@ def _latest_items(value: Any) -> Sequence[Any]:
     if isinstance(value, list | tuple):
         return value[-8:]
     if isinstance(value, dict):
-        return [item for item, _ in zip(reversed(value.values()), range(8), strict=False)]
+        return [item for item, _ in zip(reversed(dict.values(value)), range(8), strict=False)]
     return (value,)
 
 

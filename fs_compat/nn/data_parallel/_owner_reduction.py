@@ -46,7 +46,7 @@ class OwnerReduction:
         self._order_is_measured = False
         self._in_flight: collections.deque[_Message] = collections.deque()
         self._start_round()
-        self._end_is_queued = False
+        self._end_is_queued = self._has_looked = False
 
         # A model that is wrapped again must not be reduced twice.
         for other in list(self._open):
@@ -94,9 +94,7 @@ class OwnerReduction:
         self._lacking: set[torch.Tensor] = set()
 
     def _before_accumulation(self, parameter: torch.Tensor) -> None:
-        if (
-            self._bucket_of[parameter] < self._next
-        ):  # Reentrant checkpoints deliver a reused weight's gradient in parts.
+        if parameter in self._arrived:  # Reentrant checkpoints deliver a reused weight's gradient in parts.
             self.reduce_rest()
         gradient = parameter.grad
         if gradient is None:
@@ -104,10 +102,7 @@ class OwnerReduction:
                 self._warn_of_fairscales_buckets()
         elif (writes := vars(gradient).pop(_AVERAGED, None)) is not None and self._world_size > 1:
             if writes == times_written(gradient):
-                warn_once(
-                    "ShardedDataParallel adds this gradient to the average of an earlier backward pass, as torch's DDP"
-                    " does. Outside no_sync() fairscale got that sum wrong, so results will differ from a run there."
-                )
+                self._warn_unless_cleared(gradient)
             gradient.detach().mul_(self._world_size)  # It will be averaged again, with the other ranks' zeros.
 
     def _after_accumulation(self, parameter: torch.Tensor) -> None:
@@ -115,9 +110,8 @@ class OwnerReduction:
         if self._is_paused():
             return
         self._queue_end()
-        if parameter not in self._arrived:
-            self._arrived[parameter] = None
-            self._arrivals[self._bucket_of[parameter]] += 1
+        self._arrived[parameter] = None
+        self._arrivals[self._bucket_of[parameter]] += 1
         while self._next < len(self._buckets) and self._arrivals[self._next] == len(self._buckets[self._next]):
             self._send_next()
 
@@ -203,6 +197,15 @@ class OwnerReduction:
 
     def _shared_list(self, values: list[Any]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.int32, device="cpu").to(self._buckets[0][0].device, non_blocking=True)
+
+    def _warn_unless_cleared(self, gradient: torch.Tensor) -> None:
+        # Clearing through `.data` is not counted as a write. Looking waits for the device, so it is done once.
+        if not self._has_looked and gradient.any():
+            warn_once(
+                "ShardedDataParallel adds this gradient to the average of an earlier backward pass, as torch's DDP"
+                " does. Outside no_sync() fairscale got that sum wrong, so results will differ from a run there."
+            )
+        self._has_looked = True
 
     def _warn_of_fairscales_buckets(self) -> None:
         if self._settings.bucket_size > 0 and self._world_size > 1:
