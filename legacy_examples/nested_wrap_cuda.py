@@ -27,16 +27,16 @@ def build_plain():
 def train(rank):
     dist.init_process_group("nccl", init_method="tcp://127.0.0.1:29612", rank=rank, world_size=GPUS)
     torch.cuda.set_device(rank)
-    options = dict(
-        mixed_precision=True,
-        flatten_parameters=True,
-        bucket_cap_mb=25,
-        reshard_after_forward=False,
-        fp32_reduce_scatter=False,
-        cpu_offload=False,
-        move_grads_to_cpu=False,
-        process_group=dist.group.WORLD,
-    )
+    options = {
+        "mixed_precision": True,
+        "flatten_parameters": True,
+        "bucket_cap_mb": 25,
+        "reshard_after_forward": False,
+        "fp32_reduce_scatter": False,
+        "cpu_offload": False,
+        "move_grads_to_cpu": False,
+        "process_group": dist.group.WORLD,
+    }
     with enable_wrap(wrapper_cls=FSDP, **options):
         net = nn.Sequential(
             nn.Linear(WIDTH, WIDTH),

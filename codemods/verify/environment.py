@@ -98,8 +98,8 @@ class Environment:
         reply: Exit = self._ask({"run": job})
         return reply
 
-    def compare(self, original: Path, rewritten: Path, both_finished: bool) -> Comparison:
-        reply: Comparison = self._ask({"compare": [str(original), str(rewritten), both_finished]})
+    def compare(self, original: Path, rewritten: Path, got_as_far: bool) -> Comparison:
+        reply: Comparison = self._ask({"compare": [str(original), str(rewritten), got_as_far]})
         return reply
 
     def _ask(self, request: dict[str, Any]) -> Any:

@@ -104,7 +104,7 @@ class Result:
 
 LOSS = (Quantity.LOSS,)
 GRADIENTS = (Quantity.GRADIENT, Quantity.APPLIED, Quantity.NORM)
-WEIGHTS = (Quantity.START, Quantity.WEIGHTS, Quantity.BUFFER)
+WEIGHTS = (Quantity.START, Quantity.WEIGHTS, Quantity.UPDATE, Quantity.BUFFER)
 
 
 def fails(measure: Measure) -> bool:

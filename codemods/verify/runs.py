@@ -32,10 +32,6 @@ class Run:
         return self.exit["ending"] in ("crashed", "hung")
 
     @property
-    def finished(self) -> bool:
-        return self.exit["ending"] == "finished"
-
-    @property
     def left_loop(self) -> bool:
         """Whether every rank took all its steps, and the training loop was then ended for it."""
         steps = [event["pid"] for event in self.journal.events("step")]

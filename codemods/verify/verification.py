@@ -51,11 +51,13 @@ class _Verification:
         original = self._run(ORIGINAL)
         result.ranks = original.ranks
         self._require_fairscale(original)
-        rewrite = None
-        if self._has_trained(original, may_fail_afterwards=True):
-            rewrite = self._run(REWRITE, must_finish=original.finished)
-            if self._has_trained(rewrite, may_fail_afterwards=not original.finished):
-                original, rewrite = self._judge(original, rewrite)
+        if self._has_trained(original, excused=original.left_loop):
+            rewrite = self._run(REWRITE, must_finish=original.exit["ending"] != "hung")
+            if self._has_trained(rewrite, excused=rewrite.left_loop and _fails_alike(original, rewrite)):
+                comparison = self._compare(original, rewrite)
+                if self._share_seeds_if_needed(comparison, original):
+                    return self.conclude()
+                self._judge(comparison, original, rewrite)
             result.notes += _notes_on_imports(rewrite)
         if outside := original.values("wrote_outside", "path"):
             result.notes.append(
@@ -86,7 +88,7 @@ class _Verification:
             torchrun=self._uses_torchrun[side],
             hide_fairscale=side == REWRITE and not self._versions.needs_fairscale,
             must_finish=must_finish,
-            watched=self._versions.changed_lines() if side == REWRITE else {},
+            watched=self._versions.changed_lines(self._command[0]) if side == REWRITE else {},
             seeds=self._seeds,
         )
         run = Run(side, job, self._environment.run(job), Journal(folder))
@@ -103,8 +105,9 @@ class _Verification:
             command = self._environment.install_command("--no-build-isolation", "fairscale==0.4.13")
             raise VerifyError(f"the original needs fairscale, which {self._environment.python} lacks: {command}")
 
-    def _has_trained(self, run: Run, may_fail_afterwards: bool) -> bool:
-        if run.failed and not (may_fail_afterwards and run.left_loop):
+    def _has_trained(self, run: Run, excused: bool) -> bool:
+        """A failure is `excused` if it may come of ending the training loop early."""
+        if run.failed and not excused:
             self._result.summary, self._result.excerpts = run.failure()
         elif not run.journal.events("step"):
             self._result.summary = f"The {run.side} ended without a step of any torch.optim.Optimizer."
@@ -114,31 +117,30 @@ class _Verification:
 
     def _compare(self, first: Run, second: Run) -> Comparison:
         self._announce("Comparing")
-        return self._environment.compare(first.folder, second.folder, first.finished and second.finished)
+        got_as_far = {first.exit["ending"], second.exit["ending"]} in ({"finished"}, {"stopped"})
+        return self._environment.compare(first.folder, second.folder, got_as_far)
 
-    def _judge(self, original: Run, rewrite: Run) -> tuple[Run, Run]:
-        """Fill in the result, and return the runs that it rests on."""
-        result = self._result
-        comparison = self._compare(original, rewrite)
+    def _share_seeds_if_needed(self, comparison: Comparison, original: Run) -> bool:
         starts_apart = any(fails(m) and m["quantity"] == Quantity.START for m in comparison["measures"])
         if starts_apart and not self._seeds and (seeds := _seeds_of_rank_0_if_ranks_differ(original)):
             self._seeds = seeds
-            result.notes.append(
+            self._result.notes.append(
                 "The script seeds each rank differently before it builds the model, and the two sides cut their shards "
                 "elsewhere, so their random starts differ. They were compared with rank 0's seed on every rank."
             )
-            original = self._run(ORIGINAL)
-            rewrite = self._run(REWRITE, must_finish=original.finished)
-            if self._has_trained(original, True) and self._has_trained(rewrite, not original.finished):
-                return self._judge(original, rewrite)
-            return original, rewrite
+            return True
+        return False
 
+    def _judge(self, comparison: Comparison, original: Run, rewrite: Run) -> None:
+        result = self._result
+        if original.exit["ending"] == "hung":
+            result.excerpts = original.failure()[1]
         result.comparison = comparison
         result.not_compared = [*comparison["not_compared"], *_what_did_not_run(original, rewrite)]
         unsteady = self._without_what_varies(comparison, original) if any(map(fails, comparison["measures"])) else None
         failures = _in_order([measure for measure in comparison["measures"] if fails(measure)])
         obstacles = comparison["obstacles"]
-        if rewrite.job["watched"] and not rewrite.journal.events("loaded"):
+        if (rewrite.job["watched"] or self._request.against is None) and not rewrite.journal.events("loaded"):
             obstacles.insert(0, "The script imports none of the changed files, so both runs were of the same code.")
         if unsteady:
             result.summary = f"The script is not repeatable. {unsteady}"
@@ -152,7 +154,6 @@ class _Verification:
             result.not_compared += obstacles[1:]
         else:
             self._pass(comparison)
-        return original, rewrite
 
     def _without_what_varies(self, comparison: Comparison, original: Run) -> str | None:
         """Drop saved entries, such as times, in which the original differs from itself. Say so if its training does."""
@@ -194,6 +195,11 @@ class _Verification:
             result.summary = f"{things} are the same bit for bit, {extent}."
 
 
+def _fails_alike(original: Run, rewrite: Run) -> bool:
+    ways = {(run.exit["ending"], run.last_words().partition(":")[0]) for run in (original, rewrite)}
+    return len(ways) == 1
+
+
 def _in_order(measures: list[Measure]) -> list[Measure]:
     order = [quantity.value for quantity in Quantity]
     return sorted(measures, key=lambda measure: (measure["step"], order.index(measure["quantity"])))
@@ -218,7 +224,7 @@ def _seeds_of_rank_0_if_ranks_differ(run: Run) -> list[int]:
 
 def _what_did_not_run(original: Run, rewrite: Run) -> list[str]:
     missed = []
-    if run := next((run for run in (original, rewrite) if not run.finished), None):
+    if run := next((run for run in (original, rewrite) if run.exit["ending"] != "finished"), None):
         why = {
             "stopped": "went on to train further",
             "cut": f"was about to {next(iter(run.values('cut', 'reason')), '')}",

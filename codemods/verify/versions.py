@@ -7,8 +7,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from codemods.analysis.outcomes import Destination, Target
-from codemods.migrate import Migration, Settings, plan
+from codemods.analysis import analyse
+from codemods.analysis.outcomes import Target
+from codemods.files.selection import select
+from codemods.migrate import plan
 from codemods.report.findings import Severity
 from codemods.verify.request import Request, VerifyError
 
@@ -24,11 +26,11 @@ class Versions:
     needs_fairscale: bool
     notes: list[str]
 
-    def changed_lines(self) -> dict[str, list[int]]:
+    def changed_lines(self, script: str) -> dict[str, list[int]]:
         """The lines of the rewritten Python files that are new."""
         changed = {}
         for name, new in self.rewritten.items():
-            if name.endswith(".py") and new is not None:
+            if (name.endswith(".py") or name == script) and new is not None:
                 matcher = difflib.SequenceMatcher(None, (self.original[name] or b"").splitlines(), new.splitlines())
                 spans = [
                     range(first + 1, last + 1) for tag, _, _, first, last in matcher.get_opcodes() if tag != "equal"
@@ -53,7 +55,7 @@ def by_rewriting(request: Request, project: Path) -> Versions:
     return Versions(
         original={name: change.old for name, change in changes.items()},
         rewritten={name: change.new for name, change in changes.items()},
-        needs_fairscale=_leaves_fairscale(migration),
+        needs_fairscale=analyse(migration.selection, request.settings.target, request.settings.unsafe).needs_fairscale,
         notes=[f"The rewrite passed over {problem}" for problem in problems],
     )
 
@@ -85,13 +87,8 @@ def by_revision(revision: str, project: Path, scratch: Path) -> Versions:
         raise VerifyError(
             f"the tracked files in {project} are the same as in {revision}, so there is nothing to compare"
         )
-    left = plan([project], Settings(target=Target.COMPAT))
-    has_more_to_do = any(change.path.suffix == ".py" for change in left.changes)
-    return Versions(original, rewritten, has_more_to_do or _leaves_fairscale(left), notes)
-
-
-def _leaves_fairscale(migration: Migration) -> bool:
-    return any(outcome.destination is Destination.FAIRSCALE for outcome in migration.outcomes)
+    left = analyse(select([project], ()), Target.COMPAT, unsafe=False)
+    return Versions(original, rewritten, left.needs_fairscale or any(group.has_edits for group in left.groups), notes)
 
 
 def _git(project: Path, *arguments: str, **variables: str) -> bytes:

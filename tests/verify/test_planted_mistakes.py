@@ -27,7 +27,7 @@ def test_gradients_summed_under_adamw(prove):
         "    return FullyShardedDataParallel(",
         "    unit = FullyShardedDataParallel(",
         "device_id=device)\n",
-        "device_id=device)\n    unit._gradient_predivide_factor = unit._gradient_postdivide_factor = 1\n    return unit\n",
+        "device_id=device)\n    unit._gradient_predivide_factor = 1\n    return unit\n",
     )
     result = prove(*both(new=summing))
     assert first_difference(result) == (1, "gradient after backward", "stem.weight")
@@ -49,6 +49,12 @@ def test_a_parameter_that_never_trains(prove):
     result = prove(*both(IN_BFLOAT16, new_train=edited(IN_BFLOAT16, "model.parameters(), lr", chosen)))
     assert first_difference(result) == (1, "weights", "head.bias")
     assert "it never trains in the rewrite" in result.summary
+
+
+def test_a_bias_that_has_lost_its_weight_decay(prove):
+    groups = "[{'params': [p], 'weight_decay': 0.01 * (n != 'stem.bias')} for n, p in model.named_parameters()], lr"
+    result = prove(*both(new_train=edited(TRAIN, "model.parameters(), lr", groups)))
+    assert first_difference(result) == (1, "update", "stem.bias")
 
 
 def test_an_unused_parameter_that_no_longer_decays(prove):

@@ -4,6 +4,7 @@ import atexit
 import faulthandler
 import importlib.machinery
 import json
+import multiprocessing
 import os
 import runpy
 import signal
@@ -13,6 +14,7 @@ import threading
 import traceback
 import types
 from pathlib import Path
+from typing import Any
 
 from . import imports, loops, writes
 from .journal import Journal, flush_output
@@ -129,9 +131,8 @@ def _execute(job: Job) -> None:
 
 
 def _wait_for_background_work() -> None:
-    import multiprocessing
-
-    for worker in [*multiprocessing.active_children(), *threading.enumerate()]:
+    workers: list[Any] = [*multiprocessing.active_children(), *threading.enumerate()]
+    for worker in workers:
         if not worker.daemon and worker is not threading.current_thread() and _holds_up_exit(worker):
             worker.join()
 

@@ -18,7 +18,7 @@ _LAST_KEY = re.compile(r"\['([^']*)'\]$")
 _ROUNDINGS = 4
 
 
-def compare_saves(original: Saves, rewritten: Saves, steps: Steps, result: Comparison, both_finished: bool) -> None:
+def compare_saves(original: Saves, rewritten: Saves, steps: Steps, result: Comparison, got_as_far: bool) -> None:
     last_step = len(result["losses"][0])
     worst: dict[tuple[int, str], Measure] = {}
     for rank, old, new in _pairs(original, rewritten):
@@ -26,7 +26,7 @@ def compare_saves(original: Saves, rewritten: Saves, steps: Steps, result: Compa
         if old and new:
             found = [*pair.compare_leaves(), *pair.compare_totals(original, rewritten)]
         else:
-            found = list(pair.explain_absence(may_be_unreached=not both_finished and pair.step == last_step))
+            found = list(pair.explain_absence(may_be_unreached=not got_as_far and pair.step == last_step))
         for measure in found:
             key = (measure["step"], measure["name"])
             if key not in worst or measure["error"] > worst[key]["error"]:

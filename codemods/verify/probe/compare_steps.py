@@ -2,19 +2,32 @@
 
 import math
 import statistics
+import sys
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
 from .pieces import Piece, assemble
 from .protocol import Comparison, Measure, Quantity
 from .recorder import StepRecord
-from .tolerances import FLOOR, TOLERANCES, norm, relative_error, typical
+from .tolerances import FLOOR, TOLERANCES, Tolerance, norm, relative_error, typical
 
 Records = dict[int, list[StepRecord]]
 Field = Literal["start", "gradients", "applied", "weights", "buffers"]
 Pair = tuple[int, torch.Tensor, torch.Tensor]
+_NOISE_GAIN = 4  # How much more than its gradient's relative error an element's update may be off.
+
+
+class _Change(NamedTuple):
+    """How one parameter has moved since the start. All but `size` are norms."""
+
+    size: int
+    old: float
+    new: float
+    distance: float
+    unexplained: float
+    rounding: float
 
 
 class Steps:
@@ -22,7 +35,7 @@ class Steps:
         self.distances: dict[str, float] = {}  # The furthest that each parameter's weights have been apart.
         self._sides = (original, rewritten)
         self._ranks = sorted(original.keys() & rewritten.keys())
-        self._noise: dict[tuple[str, int], torch.Tensor] = {}
+        self._noise: dict[tuple[str, int], torch.Tensor] = {}  # Each element's worst relative error of gradient.
         self._measures: dict[tuple[int, str, str], Measure] = {}
         self._obstacles: dict[str, None] = {}
         self._first_steps: dict[str, int] = {}
@@ -52,8 +65,8 @@ class Steps:
         self._compare_precision()
         self._compare_values("gradients", Quantity.GRADIENT, first_limit)
         self._compare_values("applied", Quantity.APPLIED, first_limit)
-        self._compare_gradient_norms(tolerance.norm, tolerance.later)
-        self._compare_weights(tolerance.later)
+        self._compare_gradient_norms(tolerance.norm)
+        self._compare_weights(tolerance)
         self._compare_values("buffers", Quantity.BUFFER, tolerance.later)
         self._compare_losses(tolerance.loss)
 
@@ -120,41 +133,67 @@ class Steps:
         piece = self._records(self._ranks[0])[0][field].get(name)
         return piece is not None and piece["values"] is not None and not piece["values"].is_floating_point()
 
-    def _compare_gradient_norms(self, limit: float, noise_limit: float) -> None:
+    def _compare_gradient_norms(self, limit: float) -> None:
         squares = torch.zeros(2, dtype=torch.float64)
         for name in self._names("applied"):
             for rank, old, new in self._pairs("applied", name):
                 squares += torch.tensor([norm(old), norm(new)], dtype=torch.float64).square()
-                # Adam makes a full step of a gradient that is mere rounding error, so those weights prove nothing.
-                noise = (old - new).abs() > noise_limit * old.abs()
-                self._noise[name, rank] = noise | self._noise.get((name, rank), False)
+                measure = self._measures[self._step, Quantity.APPLIED.value, name]
+                if measure["error"] > measure["limit"]:  # Then it is no noise.
+                    continue
+                noise = ((old - new) / old).abs().nan_to_num(0).clamp(max=1).bfloat16()
+                self._noise[name, rank] = noise.maximum(self._noise.get((name, rank), noise))
         old_norm, new_norm = squares.sqrt()
         error = relative_error(old_norm, new_norm, float(old_norm))
         self._add(Quantity.NORM, "", self._ranks[0], error, limit, _ratio(float(old_norm), float(new_norm)))
 
-    def _compare_weights(self, limit: float) -> None:
-        found = []
-        for name in filter(self._first_steps.__contains__, self._names("weights")):
-            for rank, old, new in self._pairs("weights", name):
-                starts = [self._pieces(side, self._first_steps[name], "start", name, rank) for side in self._sides]
-                if not all(starts):
-                    continue
-                old_update, new_update = (
-                    norm(now - assemble(start)) for now, start in zip((old, new), starts, strict=True)
-                )
-                self.distances[name] = max(self.distances.get(name, 0.0), relative_error(old, new, 1.0))
-                noise = self._noise.get((name, rank), self._noise.get((name, self._ranks[0]), torch.tensor(False)))
-                distance = relative_error(old, new.where(~noise | ~new.isfinite(), old), 1.0)
-                values = starts[0][0]["values"]
-                rounding = torch.finfo(values.dtype).eps if values is not None and values.is_floating_point() else 0
-                found.append((name, rank, distance, old_update, new_update, rounding * norm(old), old.numel()))
-        floor = FLOOR * typical([(update, size) for _, _, _, update, _, _, size in found])
-        for name, rank, distance, old_update, new_update, rounding, size in found:
-            scale = max(old_update, floor * math.sqrt(size), rounding / limit)
-            error, detail = distance / scale if scale else distance, _ratio(old_update, new_update, "its update ")
-            if distance and (old_update == 0) != (new_update == 0) and max(old_update, new_update) > rounding:
-                error, detail = max(error, 1.0), f"it never trains in the {'rewrite' if old_update else 'original'}"
-            self._add(Quantity.WEIGHTS, name, rank, error, limit, detail)
+    def _compare_weights(self, tolerance: Tolerance) -> None:
+        found = [
+            (name, rank, change)
+            for name in filter(self._first_steps.__contains__, self._names("weights"))
+            for rank, old, new in self._pairs("weights", name)
+            if (change := self._change(name, rank, old, new, tolerance.later))
+        ]
+        floor = FLOOR * typical([(change.old, change.size) for _, _, change in found])
+        for name, rank, change in found:
+            scale = max(change.old, floor * math.sqrt(change.size)) or change.new
+            error, unexplained = (
+                distance and distance / max(scale, change.rounding / limit, sys.float_info.min)
+                for distance, limit in [(change.distance, tolerance.later), (change.unexplained, tolerance.update)]
+            )
+            detail = _ratio(change.old, change.new, "its update ")
+            if change.distance > change.rounding and not (change.old and change.new):
+                error, detail = max(error, 1.0), f"it never trains in the {'rewrite' if change.old else 'original'}"
+            self._add(Quantity.WEIGHTS, name, rank, error, tolerance.later, detail)
+            if error <= tolerance.later and unexplained > tolerance.update:
+                detail = "its gradients do not account for that, so look at its weight decay and learning rate"
+                self._add(Quantity.UPDATE, name, rank, unexplained, tolerance.update, detail)
+
+    def _change(self, name: str, rank: int, old: torch.Tensor, new: torch.Tensor, noise_limit: float) -> _Change | None:
+        starts = [self._pieces(side, self._first_steps[name], "start", name, rank) for side in self._sides]
+        if not all(starts):
+            return None
+        old_update, new_update = (now - assemble(start) for now, start in zip((old, new), starts, strict=True))
+        own_name = name.rpartition(": ")[2]
+        self.distances[own_name] = max(self.distances.get(own_name, 0.0), relative_error(old, new, 1.0))
+        # Adam makes a full step of a gradient that is mere rounding error, so such an element's weight proves nothing.
+        noise = self._noise.get((name, rank), self._noise.get((name, self._ranks[0]), torch.zeros(1)))
+        settled = new.where((noise <= noise_limit) | ~new.isfinite(), old)
+        allowance = (
+            _NOISE_GAIN
+            * noise
+            * old_update.abs().maximum(new_update.abs()).clamp(min=typical([(norm(old_update), old.numel())]))
+        )
+        values = starts[0][0]["values"]
+        precision = torch.finfo(values.dtype).eps if values is not None and values.is_floating_point() else 0
+        return _Change(
+            size=old.numel(),
+            old=norm(old_update),
+            new=norm(new_update),
+            distance=relative_error(old, settled, 1.0),
+            unexplained=norm(((old - settled).abs() - allowance).clamp(min=0)),
+            rounding=precision * norm(old) * math.sqrt(self._step),
+        )
 
     def _compare_precision(self) -> None:
         for rank in self._ranks:

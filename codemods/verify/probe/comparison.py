@@ -10,13 +10,13 @@ from .journal import Journal
 from .protocol import Comparison
 
 
-def compare(original: str, rewritten: str, both_finished: bool) -> Comparison:
-    """Compare the runs in two folders. Unless both finished, one may have saved more than the other got to."""
+def compare(original: str, rewritten: str, got_as_far: bool) -> Comparison:
+    """Compare the runs in two folders. Unless they `got_as_far` as each other, one may lack the last saves."""
     journals = [Journal(original), Journal(rewritten)]
     steps = Steps(*(_records(journal, "step") for journal in journals))
     result = steps.compare()
     old_saves, new_saves = (_records(journal, "save") for journal in journals)
-    compare_saves(old_saves, new_saves, steps, result, both_finished)
+    compare_saves(old_saves, new_saves, steps, result, got_as_far)
     return result
 
 

@@ -59,7 +59,7 @@ def _map_tensors() -> None:
             return function(*args, **kwargs)
 
     # A mode holds neither in other threads nor during the backward pass, where checkpoints run the user's code again.
-    _MapDevices().__enter__()
+    contextlib.ExitStack().enter_context(_MapDevices())
     torch_private.around_backward_engine(under_mode)
 
     @around(threading.Thread, "start")

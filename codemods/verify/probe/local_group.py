@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .patching import Function, around, change_arguments
+from .patching import Function, around, change_arguments, replace
 
 _NEVER = datetime.timedelta(days=7)  # The command's own timeout comes first, and shows every rank's stack.
 REDUCTIONS = [
@@ -27,10 +27,14 @@ def install(folder: str, join: Callable[[int, int], str]) -> None:
     signature = inspect.signature(dist.init_process_group)
 
     def store(name: str) -> Any:
-        kept.append(dist.FileStore(os.path.join(folder, f"store-{name}"), -1))
-        file_store: Any = kept[-1]
+        file_store = vars(dist)["FileStore"](os.path.join(folder, f"store-{name}"), -1)
         file_store.set_timeout(_NEVER)
+        kept.append(file_store)
         return file_store
+
+    class LocalStore:
+        def __new__(cls, host_name: str, port: int, *args: Any, **kwargs: Any) -> Any:
+            return store(f"port-{port}")
 
     @around(dist, "init_process_group")
     def init_locally(init: Function, *args: Any, **kwargs: Any) -> None:
@@ -48,7 +52,7 @@ def install(folder: str, join: Callable[[int, int], str]) -> None:
     dropped = dict.fromkeys(["backend", "pg_options", "device_id"], lambda _: None)
     change_arguments(dist, "new_group", timeout=lambda _: _NEVER, **dropped)
     change_arguments(dist, "barrier", device_ids=lambda _: None)
-    vars(dist)["TCPStore"] = lambda host_name, port, *args, **kwargs: store(f"port-{port}")
+    replace(dist, "TCPStore", LocalStore)
     for name in REDUCTIONS:
         _average_by_summing(name)
     around(torch.nn.SyncBatchNorm, "forward")(_sync_batch_norm)

@@ -9,6 +9,17 @@ from typing import Any
 Function = Callable[..., Any]
 
 
+def replace(owner: object, name: str, replacement: object) -> None:
+    """Also where the library's other modules have imported it by name."""
+    original = getattr(owner, name)
+    setattr(owner, name, replacement)
+    if inspect.ismodule(owner):
+        library = owner.__name__.partition(".")[0]
+        for module_name, module in list(sys.modules.items()):
+            if module_name.startswith(library) and getattr(module, "__dict__", {}).get(name) is original:
+                setattr(module, name, replacement)
+
+
 def around(owner: object, name: str) -> Callable[[Function], Function]:
     """Replace `owner.name` by the decorated function, which gets the original as its first argument."""
 
@@ -19,20 +30,10 @@ def around(owner: object, name: str) -> Callable[[Function], Function]:
         def replacement(*args: Any, **kwargs: Any) -> Any:
             return function(original, *args, **kwargs)
 
-        setattr(owner, name, replacement)
-        if inspect.ismodule(owner):
-            _replace_aliases(owner.__name__, name, original, replacement)
+        replace(owner, name, replacement)
         return function
 
     return install
-
-
-def _replace_aliases(module_name: str, name: str, original: object, replacement: object) -> None:
-    """A library's modules import functions from each other by name."""
-    library = module_name.partition(".")[0]
-    for other_name, module in list(sys.modules.items()):
-        if other_name.startswith(library) and getattr(module, "__dict__", {}).get(name) is original:
-            setattr(module, name, replacement)
 
 
 def change_arguments(owner: object, name: str, **changes: Callable[[Any], Any]) -> None:

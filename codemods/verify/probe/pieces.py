@@ -28,7 +28,7 @@ def piece_of(tensor: torch.Tensor) -> Piece:
     tensor = tensor.detach()
     if not isinstance(tensor, DTensor):
         return Piece(shape=list(tensor.shape), group=[], corner=[0], values=tensor.to_dense().reshape(-1))
-    place = tensor.device_mesh.get_coordinate() or []
+    place = tensor.device_mesh.get_coordinate() or ()
     across = tuple(at if how.is_replicate() else slice(None) for at, how in zip(place, tensor.placements, strict=True))
     group = tensor.device_mesh.mesh[across].flatten().tolist()
     corner, values = list(torch_private.dtensor_corner(tensor)), tensor.to_local()

@@ -43,6 +43,7 @@ class Quantity(str, enum.Enum):
     APPLIED = "gradient at the step"
     NORM = "gradient norm"
     WEIGHTS = "weights"
+    UPDATE = "update"
     BUFFER = "buffer"
     LOSS = "loss"
     SAVED = "saved data"

@@ -111,6 +111,8 @@ class Recorder:
             self._record["losses"].append(float(sum(losses)) / self._scale)
             self._record["gradients"] = {name: copied(s.gradient, self._scale) for name, s in self.slots().items()}
             self._scale = 1.0
+            if self._step_depth:  # The optimizer's closure.
+                self._record["applied"] = self._record["gradients"]
         return result
 
     def _stop_if_done(self) -> None:

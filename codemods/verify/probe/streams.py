@@ -29,8 +29,10 @@ class Event:
 
 
 class Stream(contextlib.nullcontext[None]):
-    __init__ = wait_stream = wait_event = synchronize = do_nothing
-    enter_result = None
+    wait_stream = wait_event = synchronize = do_nothing
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
 
     def record_event(self, event: Event | None = None) -> Event:
         return event or Event()

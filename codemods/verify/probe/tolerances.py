@@ -15,19 +15,20 @@ class Tolerance(NamedTuple):
     first: float  # Gradients, while both sides have the same weights.
     norm: float  # The norm of all gradients together, which is far steadier than any one of them.
     later: float  # Later gradients, weights relative to their update, buffers and saved data.
+    update: float  # The part of the weights' error that the gradients' error does not account for.
 
     def at(self, step: int) -> "Tolerance":
         """Rounding errors feed on each other, so long runs are allowed to drift."""
         growth = max(1.0, step / _STEADY_STEPS)
         loss, norm, later = (min(_LOOSEST, limit * growth) for limit in (self.loss, self.norm, self.later))
-        return Tolerance(loss, self.first, norm, later)
+        return self._replace(loss=loss, norm=norm, later=later)
 
 
 # From the most precise dtype to the least.
 TOLERANCES = {
-    "float32": Tolerance(loss=1e-4, first=1e-4, norm=1e-3, later=1e-2),
-    "float16": Tolerance(loss=5e-3, first=2e-2, norm=1e-2, later=1e-1),
-    "bfloat16": Tolerance(loss=2e-2, first=1e-1, norm=4e-2, later=2.5e-1),
+    "float32": Tolerance(loss=1e-4, first=1e-4, norm=1e-3, later=1e-2, update=1e-4),
+    "float16": Tolerance(loss=5e-3, first=2e-2, norm=1e-2, later=1e-1, update=5e-3),
+    "bfloat16": Tolerance(loss=2e-2, first=1e-1, norm=4e-2, later=2.5e-1, update=4e-2),
 }
 
 

@@ -20,7 +20,7 @@ from .loops import Training
 from .protocol import Job
 
 # For each audit event: the position of a path that it changes, of that path's dir_fd, and whether it follows a link.
-_CHANGES = {
+_CHANGES: dict[str, list[tuple[int, int | None, bool]]] = {
     "os.mkdir": [(0, 2, False)],
     "os.remove": [(0, 1, False)],
     "os.rmdir": [(0, 1, True)],

@@ -1,0 +1,168 @@
+"""The command as a user meets it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import sysconfig
+import time
+import venv
+from pathlib import Path
+
+import pytest
+
+from codemods.cli import main
+from codemods.cli import verify as command
+from codemods.verify.verification import verify
+from tests.verify.projects import contents, edited, migrate_by_hand, single, write
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def run(monkeypatch, environment, capsys):
+    """Call `main`, with the interpreter that the tests share."""
+    monkeypatch.setattr(command, "verify", lambda request, _, announce: verify(request, environment, announce))
+
+    def call(*arguments):
+        return (main(["verify", *map(str, arguments)]), *capsys.readouterr())
+
+    return call
+
+
+def test_it_rewrites_a_copy_and_prints_a_table(run, project):
+    write(project, single()[0])
+    before = contents(project)
+    status, output, _ = run(project, "--steps", "2", "--", "python", project / "train.py")
+    lines = output.splitlines()
+    assert status == 0
+    assert lines[0] == "train.py and its rewrite for --target fsdp2"
+    assert [line.split()[0] for line in lines[2:6]] == ["step", "1", "2", "Limits"]
+    assert "A CPU run cannot show" in output
+    assert lines[-1] == "Identical. Losses, gradients and weights are the same bit for bit, over 2 steps on 1 rank."
+    assert contents(project) == before
+
+
+def test_json_and_a_report_of_a_difference(run, project, tmp_path):
+    old, new = single()
+    migrate_by_hand(project, old, new | {"train.py": edited(new["train.py"], "lr=0.1", "lr=0.2")})
+    options = ["--against", "HEAD", "--output-format", "json", "--report", tmp_path / "report.html"]
+    status, output, _ = run(project, *options, "--", "train.py")
+    result = json.loads(output, parse_constant=pytest.fail)
+    assert (status, result["verdict"], len(result["steps"])) == (1, "different", 5)
+    assert result["differences"][0] == {
+        "step": 1,
+        "quantity": "weights",
+        "name": "0.weight",
+        "rank": 0,
+        "error": pytest.approx(1, abs=1e-3),
+        "limit": 0.01,
+        "detail": "its update is 2 times the original's size",
+    }
+    assert "<h1>Different</h1>" in (tmp_path / "report.html").read_text()
+
+
+def test_a_scripts_output_stays_text(run, project):
+    migrate_by_hand(project, *single("sys.exit('\\x1b[2J\\n::error::x')"))
+    status, output, _ = run(project, "--against", "HEAD", "--", "train.py")
+    assert (status, output.splitlines()[-1]) == (2, "Could not tell. The original failed on rank 0.")
+    assert "\x1b" not in output and "::error" not in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("missing -- train.py", "missing does not exist"),
+        (".", "name the training script after --"),
+        (". train.py", "the script and its arguments go after --"),
+        (". -- other.py", "there is no script other.py"),
+        (". -- torchrun --nproc-per-node 2 train.py", "leave out torchrun"),
+        (". -- train.py", "name the revision before that with --against"),
+        (". --against nowhere -- train.py", "there is no revision nowhere"),
+        (". --against HEAD --target compat -- train.py", "--against rewrites nothing"),
+        (". --python nowhere -- train.py", "nowhere is not a program"),
+        (". --report nowhere/report.html -- train.py", "cannot write the report"),
+        (". --report train.py -- train.py", "would replace train.py"),
+        (". --steps 0 -- train.py", "not a whole number above 0"),
+        (". --timeout nan -- train.py", "not a number of seconds"),
+    ],
+)
+def test_bad_input(project, monkeypatch, capsys, arguments, message):
+    migrate_by_hand(project, *single())
+    monkeypatch.chdir(project)
+    with pytest.raises(SystemExit, match=r"^2$"):
+        sys.exit(main(["verify", *arguments.split()]))
+    assert message in capsys.readouterr().err
+
+
+def test_the_help_says_that_it_runs_the_users_code():
+    assert "RUNS YOUR CODE" in command.build_parser().format_help()
+
+
+def test_a_training_environment_needs_only_torch_and_fairscale(project, tmp_path, capsys):
+    venv.create(tmp_path / "env", symlinks=True)
+    packages = next((tmp_path / "env").glob("lib/*/site-packages"))
+    old, _ = single("import importlib.util\nassert not any(map(importlib.util.find_spec, ['libcst', 'codemods']))")
+    write(project, old)
+
+    def attempt():
+        options = ["--python", str(tmp_path / "env"), "--target", "compat", "--steps", "1"]
+        return (main(["verify", str(project), *options, "--", "train.py"]), *capsys.readouterr())
+
+    status, _, error = attempt()
+    assert status == 2
+    assert f"{tmp_path}/env/bin/python -m pip install torch" in error
+
+    installed = Path(sysconfig.get_path("purelib"))
+    for entry in installed.iterdir():
+        if not entry.name.startswith(("__editable__", "codemods", "fairscale", "fs_compat", "libcst")):
+            (packages / entry.name).symlink_to(entry)
+    status, _, error = attempt()
+    assert status == 2
+    assert "-m pip install --no-build-isolation fairscale==0.4.13" in error
+
+    (packages / "fairscale").symlink_to(installed / "fairscale")
+    status, output, _ = attempt()
+    assert status == 0
+    assert "The rewrite needs fs_compat, which the training environment lacks" in output
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets detached processes be found")
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_nothing_outlives_the_command(project, tmp_path, stop):
+    before = f"""
+        import subprocess, tempfile
+        tempfile.mkstemp()
+        detached = subprocess.Popen(["sleep", "600"], start_new_session=True)
+        open({str(tmp_path / "pids")!r}, "w").write(f"{{os.getpid()}} {{detached.pid}}")
+        time.sleep(600)
+    """
+    migrate_by_hand(project, *single(before))
+    scratch, pids = tmp_path / "scratch", tmp_path / "pids"
+    scratch.mkdir()
+    arguments = [sys.executable, "-m", "codemods", "verify", project, "--against", "HEAD", "--", "train.py"]
+    with subprocess.Popen(
+        arguments,
+        cwd=ROOT,
+        env={**os.environ, "TMPDIR": str(scratch)},
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's background jobs ignore it.
+    ) as process:
+        try:
+            wait_until(lambda: pids.exists() and pids.read_text())
+        finally:
+            process.send_signal(stop)
+        assert b"Traceback" not in process.communicate(timeout=120)[1]
+    if stop == signal.SIGKILL:
+        wait_until(lambda: not any(scratch.iterdir()))
+    assert process.returncode == (130 if stop == signal.SIGINT else -stop)
+    assert list(scratch.iterdir()) == []
+    assert [pid for pid in pids.read_text().split() if Path("/proc", pid).exists()] == []

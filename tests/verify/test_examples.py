@@ -1,0 +1,36 @@
+"""The legacy examples verify, each for one target.
+
+`VERIFY_EVERY_EXAMPLE=1 pytest tests/verify/test_examples.py` runs each for every target.
+"""
+
+import itertools
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from codemods.analysis.outcomes import Target
+from codemods.migrate import Settings
+from codemods.verify.request import Request
+from codemods.verify.verification import verify
+from tests.verify.projects import assert_passes
+
+EXAMPLES = Path(__file__).parents[2] / "legacy_examples"
+COMMANDS = re.findall(r"^\| `([^`]+)` \|", (EXAMPLES / "README.md").read_text(encoding="utf-8"), re.MULTILINE)
+CASES = list(zip(COMMANDS, itertools.cycle([Target.FSDP1, Target.FSDP2, Target.COMPAT])))
+if os.environ.get("VERIFY_EVERY_EXAMPLE"):
+    CASES = list(itertools.product(COMMANDS, Target))
+
+
+def test_every_example_is_listed():
+    named = {command.removeprefix("-m ").replace("/", ".").partition(".")[0] for command in COMMANDS}
+    assert named == {path.stem for path in EXAMPLES.iterdir() if not path.name.startswith(("README", "_", "."))}
+
+
+@pytest.mark.parametrize(("command", "target"), CASES, ids=[f"{command} {target.value}" for command, target in CASES])
+def test_an_example_verifies(environment, command, target):
+    result = verify(Request(EXAMPLES, command.split(), Settings(target=target)), environment)
+    assert_passes(result)
+    assert (result.ranks, len(result.rows())) == (8 if command == "nested_wrap_cuda.py" else 2, 5)
+    assert not any("fairscale" in note for note in result.notes)
