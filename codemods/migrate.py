@@ -13,6 +13,7 @@ from codemods.files.roles import JOURNAL_SUFFIX
 from codemods.files.selection import Selection, select
 from codemods.files.writing import Change, locked, recover, write_together
 from codemods.report.catalog import files as codes
+from codemods.report.faults import describe_fault
 from codemods.report.findings import Finding, Severity
 
 Progress = Callable[[int, int], None]
@@ -91,7 +92,9 @@ def plan(paths: Sequence[Path], settings: Settings, progress: Progress | None = 
                 continue
         batches.append(Batch(changes, list(group.outcomes)))
 
-    unread = any(finding.kind is codes.UNREADABLE for finding in findings)
+    # With code out of sight, or none at all, nothing shows that fairscale can go.
+    has_code = any(path.name != "setup.py" for path in (*selection.requested, *selection.context))
+    unread = any(finding.kind is codes.UNREADABLE for finding in findings) or not (has_code or analysis.groups)
     needs = Needs(
         fairscale=analysis.needs_fairscale or unread or len(batches) < len(analysis.groups),
         compat=analysis.needs_compat,
@@ -109,9 +112,10 @@ def apply(migration: Migration, progress: Progress | None = None) -> Migration:
     with locked(selection.root):
         if failures := recover(selection.leftovers, selection.root):
             return Migration(migration.paths, migration.settings, selection, [*selection.findings, *failures])
-        if _journals(selection):
+        if journals := _journals(selection):
             migration = plan(migration.paths, migration.settings, progress)
-        findings = list(migration.findings)
+        findings = [about_file(codes.RECOVERED, path.parent, "made good an interrupted run") for path in journals]
+        findings += migration.findings
 
         def written(changes: Sequence[Change]) -> bool:
             try:
@@ -155,8 +159,4 @@ def _unused_settings(selection: Selection, settings: Settings) -> list[Finding]:
 def _failure(error: Exception, path: Path) -> Finding:
     if isinstance(error, SourceError):
         return error.finding
-    import traceback
-
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    where = f"{Path(frame.filename).name}:{frame.lineno}"
-    return about_file(codes.INTERNAL_ERROR, path, f"internal error at {where}: {type(error).__name__}: {error}")
+    return about_file(codes.INTERNAL_ERROR, path, describe_fault(error))

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from codemods.cli.terminal import print_error
+from codemods.report.faults import describe_fault
 
 COMMANDS = {
     "verify": "show that the old and the new code train alike",
@@ -33,5 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return EXIT_INTERRUPTED
     except BrokenPipeError:  # The reader has left, as `head` does. Python would complain again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return EXIT_ERROR
+    except Exception as error:  # Left alone, Python would exit 1, which means "pending".
+        print_error(str(error) if isinstance(error, OSError) else describe_fault(error))
         return EXIT_ERROR
     return code

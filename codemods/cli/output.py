@@ -12,12 +12,14 @@ from codemods.cli.terminal import Palette, Style, clean
 from codemods.files.ignored import repository_of
 from codemods.migrate import Migration
 from codemods.report.annotations import annotate_change, annotate_finding
+from codemods.report.catalog.files import SKIPPED
 from codemods.report.findings import Finding, Kind, Location, Severity
 from codemods.report.places import in_order, position, shown
 
 _COLOURS: dict[Severity, Style] = {Severity.NOTE: "cyan", Severity.ACTION: "yellow", Severity.ERROR: "red"}
 _DIFF_COLOURS: dict[str, Style] = {"+": "green", "-": "red", "@": "cyan"}
 _EXCERPT_WIDTH = 160
+_LISTED_SKIPS = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +38,13 @@ class Run:
 
 def print_text(run: Run, stream: TextIO) -> None:
     advised: set[Kind] = set()
+    skipped = [finding for finding in run.findings if finding.kind is SKIPPED]
+    unlisted = set(skipped[_LISTED_SKIPS:])
     for finding in run.findings:
+        if finding in unlisted:
+            if finding is skipped[-1]:
+                print(f"and {len(unlisted)} more skipped paths, which --output-format json lists", file=stream)
+            continue
         target = sys.stderr if finding.kind.severity is Severity.ERROR else stream
         lines = finding_lines(finding, Palette(target), with_advice=finding.kind not in advised)
         advised.add(finding.kind)

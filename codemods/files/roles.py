@@ -85,4 +85,4 @@ def vendored_library(path: str) -> str | None:
     if os.path.isfile(os.path.join(path, "setup.py")):  # A whole checkout, with the library's own tests.
         packages.append(os.path.join(path, library))
     found = any(os.path.isdir(os.path.join(package, part)) for package in packages for part in ("nn", "optim"))
-    return f"a vendored copy of {library}" if found else None
+    return f"a vendored copy of {library}, whose local changes the migrated code will not have" if found else None

@@ -34,16 +34,18 @@ def select(paths: Sequence[Path], exclude: Sequence[str]) -> Selection:
     """`exclude` holds .gitignore patterns, relative to each project and to the working folder."""
     found = Found()
     given = _existing(paths, found)
-    projects = sorted({project_of(path) for path in given})
+    homes = {folder: project_of(folder) for folder in {path if given[path] else path.parent for path in given}}
+    projects = sorted(set(homes.values()))
     tops = [project for project in projects if not any(other in project.parents for other in projects)]
     excludes = _exclude_patterns(exclude, [*projects, Path.cwd()])
-    kept = [path for path in given if not _refuse(path, excludes, found)]
-    folders = {str(path) for path in kept if given[path]}
-    # Each project is walked from its own top, since an outer walk may pass it by.
-    for project in projects:
-        if project in tops or str(project) not in folders:
-            Walk(project, folders, excludes, found).run()
-    named = [path for path in kept if not given[path] and _add_named(path, found)]
+    kept = {
+        path: is_folder
+        for path, is_folder in given.items()
+        if not _refuse(path, homes[path if is_folder else path.parent], excludes, found)
+    }
+    for top in tops:
+        Walk(top, kept, excludes, found).run()
+    named = [path for path, is_folder in kept.items() if not is_folder and _add_named(path, found)]
     links = _resolve_links(found, tops)
 
     files = {Path(path): (role, path in found.requested) for path, role in sorted(found.roles.items())}
@@ -112,9 +114,8 @@ def _exclude_patterns(exclude: Sequence[str], bases: Sequence[Path]) -> list[Pat
     return [Patterns(str(base), [relative(pattern, base) for pattern in exclude]) for base in bases if exclude]
 
 
-def _refuse(path: Path, excludes: Sequence[Patterns], found: Found) -> bool:
+def _refuse(path: Path, project: Path, excludes: Sequence[Patterns], found: Found) -> bool:
     """pre-commit names every file, so naming one overrides neither a pattern nor a vendored library."""
-    project = project_of(path)
     for step in (path, *path.parents):
         if not step.is_relative_to(project):
             break

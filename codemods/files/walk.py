@@ -4,7 +4,7 @@ import dataclasses
 import errno
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,14 +38,17 @@ class _Visit(NamedTuple):
 
 
 class Walk:
-    def __init__(self, top: Path, given: set[str], excludes: Sequence[Patterns], found: Found) -> None:
-        """Walk `top` into `found`. Files are requested below the `given` folders."""
-        self._top, self._given, self._excludes, self._found = top, given, excludes, found
-        self._on_the_way = {str(parent) for path in given for parent in Path(path).parents} | given | {str(top)}
+    def __init__(self, top: Path, given: Mapping[Path, bool], excludes: Sequence[Patterns], found: Found) -> None:
+        """Walk `top` into `found`. `given` says whether each path is a folder, whose files are requested."""
+        self._top, self._excludes, self._found = top, excludes, found
+        self._given = {str(path) for path, is_folder in given.items() if is_folder}
+        self._always_read = {str(top), *(str(path if is_folder else path.parent) for path, is_folder in given.items())}
+        self._on_the_way = {str(parent) for path in given for parent in path.parents} | self._always_read
         self._is_marked = any(os.path.lexists(top / marker) for marker in roles.PROJECT_MARKERS)
 
     def run(self) -> None:
-        pending = [_Visit(str(self._top), False, inherited_ignores(self._top))]
+        top, ignores = str(self._top), inherited_ignores(self._top)
+        pending = [_Visit(top, False, ignores, leaves_out(ignores, top, is_folder=True))]
         while pending:
             pending += reversed(self._visit(pending.pop()))
 
@@ -56,7 +59,8 @@ class Walk:
     def _visit(self, visit: _Visit) -> list[_Visit]:
         folder, requested, ignores, ignored, _ = visit
         if folder in self._given:
-            requested, ignored = True, False
+            # Naming an ignored folder also lifts the patterns, such as `*`, that would hide all that is in it.
+            requested, ignores, ignored = True, [] if ignored else ignores, False
         try:
             with os.scandir(folder) as listing:
                 entries = {entry.name: entry for entry in listing}
@@ -70,7 +74,10 @@ class Walk:
             if requested:
                 self._found.skip(folder, foreign)
             requested = False
-            entries = {name: entry for name, entry in entries.items() if entry.path in self._on_the_way}
+            if folder not in self._always_read:
+                entries = {name: entry for name, entry in entries.items() if entry.path in self._on_the_way}
+        if ".git" in entries:  # An outer repository's patterns end here.
+            ignores = inherited_ignores(Path(folder))
         if ".gitignore" in entries and entries[".gitignore"].is_file(follow_symlinks=False):
             ignores = [*ignores, Patterns.from_file(folder, entries[".gitignore"].path)]
         here = _Visit(folder, requested, ignores, ignored, is_project or folder in self._given)

@@ -166,6 +166,7 @@ def test_without_a_source_nothing_is_written_and_each_try_is_named(update, tmp_p
         ("Dockerfile", "RUN pip install torch \\\n    fairscale\n"),
         ("setup.sh", "git clone https://example.com/x/fairscale.git\n"),
         ("Pipfile", '[packages]\nfairscale = "*"\n'),
+        ("gpu.yml", "dependencies:\n  - fairscale\n"),
         ("ci.yml", "steps:\n  - run: pip install fairscale==0.4\n"),
         ("a.ipynb", notebook("x = 1\n!pip install fairscale")),
     ],
@@ -186,6 +187,7 @@ def test_hashed_requirements_lose_fairscale_but_cannot_take_a_git_url(update):
     ("name", "text", "kind"),
     [
         ("conf/optim.yaml", "_target_: fairscale.optim.OSS\n", "fairscale-outside-python"),
+        ("env.yaml", "_target_: fairscale.optim.OSS\n", "fairscale-outside-python"),
         ("run.sh", "python -c 'import fairscale'\n", "fairscale-outside-python"),
         ("a.ipynb", notebook("%%writefile b.py\nfrom fairscale.nn import wrap"), "fairscale-outside-python"),
         ("a.py", "import pytorch_lightning as pl\npl.Trainer(strategy='ddp_sharded')\n", "library-needs-fairscale"),

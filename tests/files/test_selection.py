@@ -6,6 +6,8 @@ import pytest
 from codemods.files.selection import select
 from tests.files.helpers import git, write_tree
 
+VENDORED = "skipped: a vendored copy of fairscale, whose local changes the migrated code will not have"
+
 
 @pytest.fixture
 def tree(tmp_path):
@@ -44,7 +46,7 @@ def test_foreign_folders_are_skipped_with_a_reason_and_lookalikes_are_not(tree):
             ["anyname", "conda", "x/site-packages"], "skipped: a virtual environment or installed packages"
         ),
         **dict.fromkeys(["build", "tools/sub/build"], "skipped: build output"),
-        **dict.fromkeys(["third/fairscale", "fairscale-0.4"], "skipped: a vendored copy of fairscale"),
+        **dict.fromkeys(["third/fairscale", "fairscale-0.4"], VENDORED),
     }
 
 
@@ -88,6 +90,17 @@ def test_naming_overrides_gitignore_but_not_a_vendored_library(tree):
     root = tree("setup.cfg", "out/a.py", "out/deep/b.py", "fairscale/nn/c.py", **{".gitignore": "out/"})
     assert relative(select([root / "out"], []).requested, root) == ["out/a.py", "out/deep/b.py"]
     assert relative(select([root / "out/a.py", root / "fairscale/nn/c.py"], []).requested, root) == ["out/a.py"]
+
+
+@pytest.mark.parametrize("folder", ["out", "build"])
+def test_a_file_named_in_a_skipped_folder_brings_its_neighbours_as_context(tree, folder):
+    root = tree("setup.cfg", f"{folder}/a.py", f"{folder}/b.py", **{".gitignore": "out/"})
+    assert select([root / folder / "a.py"], []).context == [root / folder / "b.py"]
+
+
+def test_patterns_do_not_reach_into_a_named_ignored_folder_or_an_inner_repository(tree):
+    root = tree(".git/HEAD", "all/in/a.py", "inner/.git/HEAD", "inner/b.py", **{".gitignore": "b.py\nall/**"})
+    assert relative(select([root, root / "all/in"], []).requested, root) == ["all/in/a.py", "inner/b.py"]
 
 
 def test_ignored_code_that_could_be_imported_is_context(tree):

@@ -45,11 +45,13 @@ def find_mentions(selection: Selection, minimum_torch: tuple[int, int] | None) -
         "Fairscale",
         *(["torch=", "torch<", "torch~", "pytorch:"] if minimum_torch else []),
     ]
-    for path in (*selection.other_files, *notebooks):
+    # env.yaml may be conda's, or any other tool's configuration.
+    environments = [path for path in selection.dependency_files if path.suffix in (".yml", ".yaml")]
+    for path in (*selection.other_files, *notebooks, *environments):
         if path.suffix == ".lock":
             found.locks += [path] if mentions(path, ['"fairscale"']) else []
         elif mentions(path, words) and (source := _read(path)):
-            _scan(source, minimum_torch, found)
+            _scan(source, minimum_torch, Mentions(uses=found.uses) if path in environments else found)
     return found
 
 
@@ -77,6 +79,7 @@ def library_options(selection: Selection) -> Iterator[Finding]:
 def _scan(source: Source, minimum_torch: tuple[int, int] | None, found: Mentions) -> None:
     is_config = source.path.suffix in (".toml", ".cfg", ".ini")  # Linters' settings name modules, too.
     is_list = source.path.name.startswith(("Pipfile", "constraints")) or source.path.name == "tox.ini"
+    is_list = is_list or bool(re.search(r"(?m)^(dependencies|requirements):", source.text))
     command = ""
     for place, code in _lines(source, magics_only=True):
         command = f"{command} {code}" if command.rstrip().endswith("\\") else code
@@ -84,7 +87,7 @@ def _scan(source: Source, minimum_torch: tuple[int, int] | None, found: Mentions
             message = f"`{module[0]}` is outside Python code, so it was not rewritten"
             found.uses.append(Finding(codes.NAMED_OUTSIDE_PYTHON, _at(place, module), message))
         elif package := _PACKAGE.search(code):
-            is_listed = is_list and not code[: package.start()].strip()
+            is_listed = is_list and not code[: package.start()].strip(" \t-\"'")
             is_pinned = re.match(r"\s*([=<>~]=|>)\s*\d", code[package.end() :])
             if is_listed or is_pinned or _INSTALLS.search(command):
                 found.installs.append(_at(place, package))

@@ -34,7 +34,8 @@ def update_dependencies(
     manifests, findings = _read_manifests(selection, needs, rewritten)
     listing = [manifest for manifest in manifests if manifest.named("fairscale")]
     found = find_mentions(selection, needs.minimum_torch)
-    requested = {*selection.requested, *(path for path, wanted in selection.other_files.items() if wanted)}
+    others = selection.other_files | selection.dependency_files
+    requested = {*selection.requested, *(path for path, wanted in others.items() if wanted)}
 
     uses = found.uses
     if not needs.fairscale and (listing or found.installs):
@@ -57,6 +58,9 @@ def update_dependencies(
             Finding(codes.STILL_INSTALLED, place, message) for place in found.installs if place.path in requested
         ]
         findings += [about_file(codes.STALE_DEPENDENCY, path, "this lock file lists fairscale") for path in found.locks]
+    if rewritten and not needs.compat:
+        unused = [manifest.locate(entry) for manifest in manifests for entry in manifest.named("fs-compat")]
+        findings += [Finding(codes.STALE_DEPENDENCY, place, "no code imports fs_compat now") for place in unused]
     if needs.compat:
         is_asked_for = any(finding.kind is codes.ADD_REQUIREMENT for finding in findings)
         is_declared = bool(changes) or any(manifest.declares(requirement) for manifest in manifests)

@@ -138,6 +138,13 @@ UNUSED_SETTINGS = Kind(
     "[tool.fs-migrate] table of its own, which was not used.",
     "Exclude the inner project, and run fs-migrate on it separately.",
 )
+RECOVERED = Kind(
+    "FS022",
+    "recovered",
+    Severity.NOTE,
+    "An earlier run was killed between writing files that belong together. This run first evened them out.",
+    "Review the changes in version control: this run's list leaves out the files of the earlier one.",
+)
 ADD_REQUIREMENT = Kind(
     "FS030",
     "add-fs-compat",
@@ -208,6 +215,7 @@ STALE_DEPENDENCY = Kind(
     "FS037",
     "stale-dependency",
     Severity.NOTE,
-    "A lock file, or a dependency file outside the given paths, lists a package that the code has stopped needing.",
-    "Generate a lock file again with its own tool. Name a dependency file on the command line to have it edited.",
+    "A package that the code has stopped needing is listed where fs-migrate does not remove it: fairscale in a lock "
+    "file or outside the given paths, or fs-compat, which may be there for its command.",
+    "Remove the entry, or generate a lock file again with its own tool.",
 )
