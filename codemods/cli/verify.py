@@ -139,9 +139,7 @@ def _lines(result: Result, paint: Palette) -> Iterator[str]:
     for excerpt in result.excerpts:
         yield from ["", paint(clean(f"{excerpt.title}:"), "bold"), *(f"  {clean(line)}" for line in excerpt.lines)]
     yield from _items("Also in that step", [describe(measure) for measure in result.differences[1:]], paint)
-    yield from _items(
-        "Where fairscale itself is wrong, so that a right migration differs", result.fairscale_faults, paint
-    )
+    yield from _items("fairscale itself is wrong here, which may be the cause", result.fairscale_faults, paint)
     yield from _items("Not compared", result.not_compared, paint)
     yield from _items("Notes", [*result.notes, CPU_LIMITS], paint)
     verdict = paint(f"{result.verdict.value.capitalize()}.", "bold", _ENDINGS[result.verdict][1])
@@ -158,7 +156,7 @@ def _cell(measure: Measure | None, width: int, paint: Palette) -> str:
 def _items(title: str, items: Sequence[str], paint: Palette) -> Iterator[str]:
     if items:
         yield from ["", paint(f"{title}:", "bold")]
-        shown = items if len(items) <= _MOST_ITEMS else [*items[: _MOST_ITEMS - 2], items[-1]]
+        shown = items if len(items) <= _MOST_ITEMS else items[: _MOST_ITEMS - 1]
         yield from (f"  - {clean(item)}" for item in shown)
         if len(shown) < len(items):
             yield f"  and {len(items) - len(shown)} more, which --output-format json lists"

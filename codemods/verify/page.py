@@ -22,7 +22,7 @@ def render(result: Result) -> str:
         _list(
             "Differences in that step", map(describe, result.differences[:_MOST_DIFFERENCES]), len(result.differences)
         ),
-        _list("Where fairscale itself is wrong", result.fairscale_faults),
+        _list("fairscale itself is wrong here, which may be the cause", result.fairscale_faults),
         *(_section(e.title, f"<pre>{'<br>'.join(map(_text, e.lines))}</pre>") for e in result.excerpts),
         _charts(result),
         _table("Error by parameter", result.measures, {"Gradient": GRADIENTS, "Weights": WEIGHTS}),

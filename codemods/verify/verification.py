@@ -136,7 +136,7 @@ class _Verification:
         if original.exit["ending"] == "hung":
             result.excerpts = original.failure()[1]
         result.comparison = comparison
-        result.not_compared = [*comparison["not_compared"], *_what_did_not_run(original, rewrite)]
+        result.not_compared = [*_what_did_not_run(original, rewrite), *comparison["not_compared"]]
         unsteady = self._without_what_varies(comparison, original) if any(map(fails, comparison["measures"])) else None
         failures = _in_order([measure for measure in comparison["measures"] if fails(measure)])
         obstacles = comparison["obstacles"]

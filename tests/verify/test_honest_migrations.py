@@ -3,7 +3,7 @@
 import pytest
 
 from codemods.verify.result import Verdict
-from tests.verify.projects import FAIRSCALE, FSDP1, FSDP2, TRAIN, assert_passes, both, edited
+from tests.verify.projects import FAIRSCALE, FSDP1, FSDP2, SINGLE, TRAIN, assert_passes, both, edited
 
 NAMES = {
     f"{layer}.{kind}"
@@ -40,6 +40,29 @@ def test_parameters_are_compared_under_their_own_names(prove, old, new, ranks, d
     assert names(result, "gradient after backward") == names(result, "weights") == NAMES
     assert names(result, "saved data") == {f"final.pt['model']['{name}']" for name in NAMES} | {"final.pt['step']"}
     assert result.not_compared == []
+
+
+@pytest.mark.parametrize("flatten", [True, False])
+def test_fs_compat_with_options_that_name_the_gpu(prove, flatten):
+    options = f"flatten_parameters={flatten}, cpu_offload=True, compute_device=torch.device('cuda')"
+    old = edited(FAIRSCALE, "flatten_parameters=True", options)
+    result = prove(*both(old=old, new=edited(old, "fairscale", "fs_compat")))
+    assert_passes(result)
+    assert (names(result, "weights"), result.not_compared) == (NAMES, [])
+
+
+def test_model_parallel_layers_and_their_random_streams(prove):
+    old = """
+from fairscale.nn.model_parallel import get_cuda_rng_tracker, initialize, layers, model_parallel_cuda_manual_seed
+
+def checkpoint(module):
+    initialize.initialize_model_parallel(2)
+    model_parallel_cuda_manual_seed(1)
+    with get_cuda_rng_tracker().fork():
+        return layers.ColumnParallelLinear(4, 2)
+"""
+    train = edited(SINGLE, "BEFORE = None", "torch.distributed.init_process_group('nccl')")
+    assert prove(*both(train, old, edited(old, "fairscale", "fs_compat"))).verdict is Verdict.IDENTICAL
 
 
 def test_the_same_arithmetic_is_identical(prove):

@@ -119,6 +119,25 @@ def test_a_dropped_save(prove):
     assert first_difference(prove(old, new)) == (3, "saved data", "a.pt")
 
 
+def test_faults_of_fairscales_fsdp_are_named_too(prove):
+    train = edited(
+        TRAIN,
+        "self.stem = nn.Linear(7, 12)",
+        "self.stem = checkpoint(nn.Linear(7, 12))\n        self.twin = nn.Linear(12, 12)",
+        "        self.head =",
+        "        self.inner = nn.Linear(12, 12)\n        self.inner.weight = self.twin.weight\n"
+        "        self.inner = shard(self.inner, None)\n        self.head =",
+        "    loss.backward()",
+        "    loss.backward()\n    sys.exit()",
+    )
+    result = prove(*both("import sys" + train))
+    assert [fault.partition(": ")[2] for fault in result.fairscale_faults] == [
+        "twin.weight is tied to a weight in another FSDP unit, and fairscale silently unties them.",
+        "A checkpointed Linear is part of a flattened unit and its inputs need no gradient, "
+        "so fairscale never trains it.",
+    ]
+
+
 WRAPPED = """
 class Layer(nn.Linear):
     def forward(self, inputs):

@@ -5,6 +5,9 @@ import socket
 import pytest
 
 from tests.verify.projects import (
+    FAIRSCALE,
+    FSDP1,
+    FSDP2,
     NEW_CHECKPOINT,
     OLD_CHECKPOINT,
     TRAIN,
@@ -14,6 +17,11 @@ from tests.verify.projects import (
     first_difference,
     single,
 )
+
+FSDP1_OFFLOADED = edited(FSDP1, "use_orig_params=False", "cpu_offload=torch.distributed.fsdp.CPUOffload(True)")
+FSDP1_OFFLOADED += "from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler as Scaler"
+FSDP2_OFFLOADED = edited(FSDP2, "(module, mp_policy", "(module, offload_policy=CPUOffloadPolicy(), mp_policy")
+FSDP2_OFFLOADED += "from torch.distributed.fsdp import CPUOffloadPolicy\nfrom torch.amp import GradScaler as Scaler"
 
 CUDA_HABITS = """
 import threading
@@ -46,6 +54,9 @@ torch.cuda.set_rng_state(torch.cuda.get_rng_state()), torch.cuda.manual_seed_all
 torch.save(made[0], f"{rank}.pt"), torch.load(f"{rank}.pt", map_location=f"cuda:{rank}")
 loader = torch.utils.data.DataLoader(range(4), num_workers=1, pin_memory=True, multiprocessing_context="spawn")
 assert len(list(loader)) == 4
+
+scripted = torch.jit.script(nn.Linear(2, 2)) if hasattr(torch.jit, "script") else nn.Linear(2, 2)
+torch.compile(nn.Sequential(scripted))(made[0])
 
 class Masked(nn.Tanh):
     def forward(self, inputs):  # Runs again in the backward pass.
@@ -122,6 +133,24 @@ def test_a_script_that_starts_another_interpreter(prove):
     old["launch.py"] = "import subprocess, sys\nsubprocess.run([sys.executable, 'train.py'], check=True)"
     old["train.py"] = new["train.py"] = "import sys\n" + old["train.py"]
     assert_passes(prove(old, new, command=["launch.py"], steps=1))
+
+
+@pytest.mark.parametrize("new", [FSDP1_OFFLOADED, FSDP2_OFFLOADED], ids=["fsdp1", "fsdp2"])
+def test_offloading_and_a_sharded_scaler(prove, new):
+    old = edited(FAIRSCALE, "flatten_parameters=True", "cpu_offload=True")
+    old += "from fairscale.optim.grad_scaler import ShardedGradScaler as Scaler"
+    train = edited(
+        TRAIN,
+        "data = ",
+        "from library import Scaler\nscaler = Scaler()\ndata = ",
+        "loss.backward()",
+        "scaler.scale(loss).backward()\n    scaler.unscale_(optimizer)",
+        "optimizer.step()",
+        "scaler.step(optimizer)\n    scaler.update()\n    assert scaler.get_scale() == 2**16",
+    )
+    result = prove(*both(train, old, new))
+    assert_passes(result)
+    assert result.rows()[0].losses[0] < 100
 
 
 def test_a_module_with_arguments_and_an_unseeded_start(prove):

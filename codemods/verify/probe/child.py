@@ -81,10 +81,11 @@ def keep_output_apart(journal: Journal) -> None:
 
 
 def print_traceback(error: BaseException) -> None:
-    """Print it without the probe's own frames, and where the command will look whatever became of sys.stderr."""
+    """Print it where the command will look. Of the frames outside the project, the last few are enough."""
     report = traceback.TracebackException.from_exception(error)
-    hidden = (os.path.dirname(__file__), "<frozen ")
-    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(hidden)]
+    frames = [frame for frame in report.stack if not frame.filename.startswith((os.path.dirname(__file__), "<frozen "))]
+    scratch = os.path.dirname(os.environ[JOB_VARIABLE])
+    report.stack[:] = [frame for frame in frames[:-2] if frame.filename.startswith(scratch)] + frames[-2:]
     flush_output()
     os.write(2, "".join(report.format()).encode(errors="replace"))
 

@@ -145,7 +145,8 @@ class Steps:
                 self._noise[name, rank] = noise.maximum(self._noise.get((name, rank), noise))
         old_norm, new_norm = squares.sqrt()
         error = relative_error(old_norm, new_norm, float(old_norm))
-        self._add(Quantity.NORM, "", self._ranks[0], error, limit, _ratio(float(old_norm), float(new_norm)))
+        if self._names("applied"):
+            self._add(Quantity.NORM, "", self._ranks[0], error, limit, _ratio(float(old_norm), float(new_norm)))
 
     def _compare_weights(self, tolerance: Tolerance) -> None:
         found = [

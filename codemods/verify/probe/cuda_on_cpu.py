@@ -2,10 +2,13 @@
 
 import contextlib
 import functools
+import importlib
+import sys
 import threading
 import types
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -51,6 +54,28 @@ def install(project: str, gpus: int) -> None:
     _map_wrappers()
     _map_autocast()
     _answer_questions(project, gpus)
+
+
+def map_fsdp_options(module_name: str) -> None:
+    """For the FullyShardedDataParallel in that module of fairscale or fs_compat."""
+    fsdp = sys.modules[module_name].FullyShardedDataParallel
+    change_arguments(fsdp, "__init__", compute_device=to_cpu, state_dict_device=to_cpu)
+
+
+def map_rng_tracker() -> None:
+    """Keep fairscale's model parallel random streams on the CPU's generator, as fs_compat does."""
+    tracking: Any = importlib.import_module("fairscale.nn.model_parallel.random")
+    tracking._set_cuda_rng_state = _set_rng_state
+
+    @around(tracking, "model_parallel_cuda_manual_seed")
+    def as_with_a_gpu(seed_streams: Function, seed: int) -> None:
+        with mock.patch.object(torch.cuda, "is_available", lambda: True):
+            seed_streams(seed)
+
+    @around(tracking.CudaRNGStatesTracker, "add")
+    def add_cpu_stream(add: Function, *args: Any, **kwargs: Any) -> None:
+        with mock.patch.object(torch.cuda, "manual_seed", torch.default_generator.manual_seed):
+            add(*args, **kwargs)
 
 
 def _map_tensors() -> None:

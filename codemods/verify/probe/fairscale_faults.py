@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from . import torch_private
 from .imports import project_place
 from .journal import Journal
 from .patching import Function, around
@@ -30,7 +31,7 @@ def watch(job: Job, journal: Journal) -> None:
         run: Function, forward: Function, reference: Any, offload: bool, /, *args: Any, **kwargs: Any
     ) -> Any:
         def watched_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            before = _stored_tensors(module)
+            before = _plain_tensors(module)
             output = forward(module, *args, **kwargs)
             if torch.is_grad_enabled() and checkpointing.is_recomputing():
                 for fault in _faults_of_forward(module, before, output):
@@ -41,7 +42,14 @@ def watch(job: Job, journal: Journal) -> None:
 
         for fault in _faults_of_call(reference(), [*args, *kwargs.values()]):
             report(fault)
-        return run(watched_forward, reference, offload, *args, **kwargs)
+        output = run(watched_forward, reference, offload, *args, **kwargs)
+        is_cut_off = torch.is_grad_enabled() and not any(tensor.requires_grad for tensor in _tensors(output))
+        if is_cut_off and any(view.requires_grad for view in _plain_tensors(reference(), views=True).values()):
+            report(
+                f"{_checkpointed(reference())} is part of a flattened unit and its inputs need no gradient, "
+                "so fairscale never trains it."
+            )
+        return output
 
     @around(nn.Module, "__setstate__")
     def copied(set_state: Function, module: nn.Module, state: dict[str, Any]) -> None:
@@ -100,18 +108,18 @@ def _faults_of_call(module: Any, arguments: list[Any]) -> Iterator[str]:
 def _faults_of_forward(module: nn.Module, before: dict[str, torch.Tensor], output: Any) -> Iterator[str]:
     if any(tensor.requires_grad for tensor in _nested_tensors(output if isinstance(output, tuple) else [output])):
         yield f"{_checkpointed(module)} returns tensors inside a container, and fairscale loses their gradients."
-    for name, tensor in _stored_tensors(module).items():
+    for name, tensor in _plain_tensors(module).items():
         if tensor.requires_grad and before.get(name) is not tensor:
             yield f"{_checkpointed(module)} stores a tensor in .{name}, to which fairscale gives no gradient."
 
 
-def _stored_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
-    """Views are left out: FSDP sets them in place of parameters."""
+def _plain_tensors(module: nn.Module, views: bool = False) -> dict[str, torch.Tensor]:
+    """The tensors in ordinary attributes: either the views that FSDP sets in place of parameters, or the others."""
     return {
         f"{path}.{name}".lstrip("."): value
         for path, inner in module.named_modules()
         for name, value in vars(inner).items()
-        if isinstance(value, torch.Tensor) and "View" not in type(value.grad_fn).__name__
+        if isinstance(value, torch.Tensor) and isinstance(torch_private.viewed_tensor(value), nn.Parameter) == views
     }
 
 

@@ -11,7 +11,7 @@ from . import cuda_on_cpu, fairscale_faults, fairscale_on_cpu, local_group, save
 from .imports import Finders
 from .journal import Journal
 from .loops import Training
-from .patching import Function, around, caller, change_arguments
+from .patching import Function, around, caller
 from .processes import Processes
 from .protocol import Job
 from .recorder import Recorder
@@ -19,6 +19,7 @@ from .seeds import Seeds
 from .writes import Guard
 
 _LIBRARIES = {"torch", "fairscale", "fs_compat"}  # They save objects in order to send them.
+_FSDP = "nn.data_parallel.fully_sharded_data_parallel"
 
 
 def install(job: Job, journal: Journal, finders: Finders, training: Training, guard: Guard) -> None:
@@ -47,8 +48,8 @@ def install(job: Job, journal: Journal, finders: Finders, training: Training, gu
         journal.write_once("fairscale_imported")
         fairscale_on_cpu.install()
         fairscale_faults.watch(job, journal)
-        fsdp = sys.modules["fairscale.nn"].FullyShardedDataParallel
-        change_arguments(fsdp, "__init__", compute_device=cuda_on_cpu.to_cpu, state_dict_device=cuda_on_cpu.to_cpu)
+        cuda_on_cpu.map_fsdp_options(f"fairscale.{_FSDP}")
+        cuda_on_cpu.map_rng_tracker()
 
     def guard_safetensors() -> None:
         @around(sys.modules["safetensors"], "serialize_file")  # It opens files out of Python's sight.
@@ -57,4 +58,5 @@ def install(job: Job, journal: Journal, finders: Finders, training: Training, gu
             serialize(tensors, filename, *args, **kwargs)
 
     finders.after_import("fairscale", fit_fairscale)
+    finders.after_import(f"fs_compat.{_FSDP}", lambda: cuda_on_cpu.map_fsdp_options(f"fs_compat.{_FSDP}"))
     finders.after_import("safetensors", guard_safetensors)

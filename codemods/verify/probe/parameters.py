@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +17,9 @@ from .torch_private import FlatSlice
 
 WRAPPED_ATTRIBUTES = {*torch_private.WRAPPED_ATTRIBUTES, "_fpw_module"}
 _DATA_PARALLEL = {"DataParallel", "DistributedDataParallel", "ShardedDataParallel"}
+
+Owners = list[tuple[nn.Module, str]]
+Originals = list[tuple[Owners, torch.Size]]
 
 
 @dataclasses.dataclass
@@ -89,7 +91,7 @@ class Models:
         """The models with a parameter that is optimized or has a gradient, by the prefix of their names."""
         births = {module: birth for birth, module in self._modules.items()}
         inner = {child for module in births for child in nn.Module.children(module)}
-        models = [Model(module) for module in births if module not in inner]
+        models = [Model(module) for module in births if module not in inner and not _is_engine(module)]
         found, claimed = {}, set[int]()
         for model in sorted(models, key=lambda model: (-len(model.slots), -len(model.paths))):
             holders = {id(slot.holder): slot.holder for slot in model.slots.values()}
@@ -99,6 +101,13 @@ class Models:
         for birth in sorted(found.keys() - self._labels.keys()):
             self._labels[birth] = f"model {len(self._labels) + 1}: " if self._labels else ""
         return {label: found[birth] for birth, label in self._labels.items() if birth in found}
+
+
+def _is_engine(root: nn.Module) -> bool:
+    """fs_compat keeps torch's FSDP beside the user's model, over the same shards."""
+    return any(
+        base.__module__.startswith("fs_compat._engines") for module in root.modules() for base in type(module).__mro__
+    )
 
 
 def whole_slot(parameter: torch.Tensor) -> Slot:
@@ -119,35 +128,51 @@ def _sliced_slot(part: FlatSlice, group: list[int]) -> Slot:
 
 
 def _flat_slices(module: Any) -> Iterator[tuple[FlatSlice, list[int]]]:
-    legacy = sys.modules.get("fairscale.nn.data_parallel.fully_sharded_data_parallel")
+    """The parameters that this module itself has flattened or sharded, each with the ranks that share it."""
     if isinstance(module, FullyShardedDataParallel):
-        for part in torch_private.fsdp1_slices(module):
-            is_whole = module.sharding_strategy.name == "NO_SHARD"
-            yield part, [] if is_whole else ranks_of(module.process_group)
-    elif legacy and isinstance(module, legacy.FullyShardedDataParallel):
-        owners: dict[int, list[tuple[nn.Module, str]]] = {}
-        for inner in module.modules():
-            for attribute, parameter in nn.Module.named_parameters(inner, recurse=False, remove_duplicate=False):
-                owners.setdefault(id(parameter), []).append((inner, attribute))
-        for parameter in module.params:
-            for part in _fairscale_slices(parameter, owners.get(id(parameter), []), module.rank, module.world_size):
+        group = [] if module.sharding_strategy.name == "NO_SHARD" else ranks_of(module.process_group)
+        yield from ((part, group) for part in torch_private.fsdp1_slices(module))
+    elif _is_a(module, "FullyShardedDataParallel"):
+        for parameter, originals in _contents(module, module.params):
+            for part in _cut(parameter, originals, module.rank, module.world_size):
                 yield part, ranks_of(module.process_group)
-    elif legacy and isinstance(module, legacy.FlattenParamsWrapper):
-        for parameter in module.flat_params:
-            if not hasattr(parameter, "_is_sharded"):
-                yield from ((part, []) for part in _fairscale_slices(parameter, [], 0, 1))
+    elif _is_a(module, "FlattenParamsWrapper"):  # Within an FSDP unit, the unit has named these first.
+        for parameter, originals in _contents(module, module.flat_params):
+            yield from ((part, []) for part in _cut(parameter, originals, 0, 1))
 
 
-def _fairscale_slices(parameter: Any, owners: list[tuple[nn.Module, str]], rank: int, size: int) -> Iterator[FlatSlice]:
-    if hasattr(parameter, "_param_infos"):
-        ties = [(tie[4:], tie[2:4]) for tie in parameter._shared_param_infos]
-        names = [[info[1:], *(tie for first, tie in ties if first == info[1:])] for info in parameter._param_infos]
-        originals = list(zip(names, parameter._param_shapes, strict=True))
-    else:
-        originals = [(owners, parameter._orig_size)]
+def _is_a(module: nn.Module, name: str) -> bool:
+    """Whether it is the class of that name in fairscale or fs_compat."""
+    return any(
+        base.__name__ == name and base.__module__.startswith(("fairscale.", "fs_compat."))
+        for base in type(module).__mro__
+    )
+
+
+def _contents(wrapper: Any, parameters: list[Any]) -> Iterator[tuple[torch.Tensor, Originals]]:
+    if "_bundles" in vars(wrapper):  # fs_compat
+        for bundle in wrapper._bundles:
+            owners = [[(slot.module, slot.attribute) for slot in slots] for slots in bundle.slots]
+            yield bundle.parameter, list(zip(owners, bundle.shapes, strict=True))
+        return
+    places: dict[int, Owners] = {}
+    for inner in wrapper.modules():
+        for attribute, parameter in nn.Module.named_parameters(inner, recurse=False, remove_duplicate=False):
+            places.setdefault(id(parameter), []).append((inner, attribute))
+    for parameter in parameters:
+        if hasattr(parameter, "_param_infos"):
+            ties = [(tie[4:], tie[2:4]) for tie in parameter._shared_param_infos]
+            owners = [[info[1:], *(tie for first, tie in ties if first == info[1:])] for info in parameter._param_infos]
+            yield parameter, list(zip(owners, parameter._param_shapes, strict=True))
+        else:
+            yield parameter, [(places.get(id(parameter), []), parameter._orig_size)]
+
+
+def _cut(parameter: torch.Tensor, originals: Originals, rank: int, size: int) -> Iterator[FlatSlice]:
+    """fairscale's layout: the originals end to end, in equal shards."""
     shard_size = -(-sum(shape.numel() for _, shape in originals) // size)
     offset = -rank * shard_size  # Of the next original, from the start of this shard.
-    for aliases, shape in originals:
+    for owners, shape in originals:
         first, last = (min(max(end, 0), shard_size) for end in (offset, offset + shape.numel()))
-        yield FlatSlice(aliases, shape, max(-offset, 0), parameter, slice(first, last), shard_size)
+        yield FlatSlice(owners, shape, max(-offset, 0), parameter, slice(first, last), shard_size)
         offset += shape.numel()

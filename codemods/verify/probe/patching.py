@@ -43,9 +43,9 @@ def change_arguments(owner: object, name: str, **changes: Callable[[Any], Any]) 
     @around(owner, name)
     def with_changes(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        for argument in changes.keys() & bound.arguments.keys():
-            bound.arguments[argument] = changes[argument](bound.arguments[argument])
+        for argument in changes.keys() & signature.parameters.keys():
+            value = bound.arguments.get(argument, signature.parameters[argument].default)
+            bound.arguments[argument] = changes[argument](value)
         return original(*bound.args, **bound.kwargs)
 
 

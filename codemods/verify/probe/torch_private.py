@@ -55,6 +55,10 @@ def around_backward_engine(function: Function) -> None:
     around(torch.autograd, "_engine_run_backward")(function)
 
 
+def viewed_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
 def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
