@@ -1,0 +1,80 @@
+"""Uses of a name that rule out plain torch whatever the values are. They are found without following any value."""
+
+import ast
+
+from codemods.analysis import reaching, syntax
+from codemods.analysis.changes import DropExport
+from codemods.analysis.references import LegacyImport, Reference
+from codemods.analysis.review import Review, quote
+from codemods.analysis.staying import Staying
+from codemods.analysis.strings import Use
+from codemods.analysis.usage import Usage
+from codemods.report.catalog import held_back
+from fs_compat._tables.names import Feature
+
+
+def review_names(
+    usage: Usage, staying: Staying, feature: Feature, known: set[str], references: list[Reference]
+) -> Review:
+    review = Review()
+    for reference in references:
+        above = syntax.parent(reference.node)
+        if reference.name not in known:
+            review.refuse(held_back.NO_EQUIVALENT, reference.node, f"torch has no `{reference.name}`")
+        elif isinstance(above, ast.ClassDef):
+            review.refuse(
+                held_back.NO_EQUIVALENT, reference.node, f"`{above.name}` is a subclass of `{reference.name}`"
+            )
+        elif isinstance(above, ast.Attribute):
+            review.refuse(held_back.NO_EQUIVALENT, above, f"{quote(above)} has no equivalent in torch")
+        elif not isinstance(getattr(reference.node, "ctx", None), ast.Load):
+            review.refuse(held_back.DYNAMIC_NAME, reference.node, f"{quote(reference.node)} is replaced or deleted")
+    for item in usage.imports:
+        if item.feature is feature or any(use in references for use in item.uses):
+            _review_import(item, staying, review)
+    for reference in usage.references:
+        is_module = reference.symbol is not None and not reference.name
+        if is_module and not syntax.is_tested(reference.node) and not syntax.assigned_to(reference.node):
+            review.refuse(held_back.DYNAMIC_NAME, reference.node, f"the module {quote(reference.node)} is passed on")
+    for mention in usage.mentions:
+        if mention.use in (Use.IMPORT, Use.UNCERTAIN) and mention.symbol and mention.feature in (feature, None):
+            if mention.path or mention.use is Use.IMPORT:
+                review.refuse(held_back.DYNAMIC_NAME, mention.node, f"{quote(mention.node)} is looked up at run time")
+    return review
+
+
+def _review_import(item: LegacyImport, staying: Staying, review: Review) -> None:
+    name = syntax.bound_name(item.alias)
+    for alias in [item.alias, *item.relays]:
+        module = syntax.module_of(alias)
+        exports = _exports_named(module, syntax.bound_name(alias))
+        if not staying.may_edit(alias):
+            review.refuse(held_back.DYNAMIC_NAME, alias, "this import may not be changed")
+        elif (exports or module.path.name == "__init__.py") and not item.uses:
+            review.refuse(held_back.DYNAMIC_NAME, alias, f"`{syntax.bound_name(alias)}` is offered to other projects")
+        review.changes += map(DropExport, exports)
+    for fallback in item.fallbacks if not item.is_star else ():
+        if not _is_dead_fallback(fallback.node, item.alias) and any(
+            fallback in reaching.bindings_for(use.head) for use in item.uses
+        ):
+            review.refuse(held_back.DYNAMIC_NAME, fallback.node, f"`{name}` may also be this")
+    for node in syntax.module_of(item.alias).all(ast.Constant):
+        is_annotation = isinstance(node.value, str) and name in node.value.replace("[", " ").replace("]", " ").split()
+        if is_annotation and syntax.is_annotation(node):
+            review.refuse(held_back.DYNAMIC_NAME, node, f"`{name}` is named in a quoted annotation")
+
+
+def _exports_named(module: syntax.Module, name: str) -> list[ast.Constant]:
+    lists = (syntax.statement_of(binding.node) for binding in module.scope.bindings.get("__all__", []))
+    return [node for each in lists for node in ast.walk(each) if isinstance(node, ast.Constant) and node.value == name]
+
+
+def _is_dead_fallback(fallback: ast.AST, alias: ast.alias) -> bool:
+    """An import of torch does not fail, so what an except clause or an earlier line binds instead is never used."""
+    attempts = [above for _, above in syntax.steps_up(alias) if isinstance(above, ast.Try)]
+    if not attempts or any(
+        isinstance(above, ast.If) for _, above in syntax.steps_up(alias) if not syntax.contains(above, fallback)
+    ):
+        return False
+    in_handler = any(syntax.contains(handler, fallback) for handler in attempts[0].handlers)
+    return in_handler or syntax.end(fallback) < syntax.start(attempts[0])

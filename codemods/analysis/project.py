@@ -1,0 +1,173 @@
+"""The project's files, parsed only when asked for, and the imports that join them."""
+
+import ast
+import collections
+import functools
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from codemods.analysis import syntax
+from codemods.analysis.syntax import Binding, Module
+from codemods.files.notebook import MAX_NOTEBOOK_BYTES
+from codemods.files.selection import Selection
+from codemods.files.source import SourceError, read_source
+from codemods.files.text import MAX_FILE_BYTES, read_bytes
+from codemods.report.findings import Finding
+
+LIBRARIES = ("fairscale", "fs_compat")
+_NEVER_LOCAL = {*LIBRARIES, "torch"}
+_IMPORT = re.compile(rb"import[ \t]+(\([^)]*\)|(?:\\\r?\n|[^\r\n#;])+)")
+_FROM = re.compile(rb"(?:^|[:;\r])[ \t\f\xef\xbb\xbf]*(?:from[ \t]*([\w.\x80-\xff]+)[ \t]+)?$")
+_IMPORTED = re.compile(r"([\w.]+)(?:\s+as\s+\w+)?")
+
+
+class Project:
+    def __init__(self, selection: Selection, progress: Callable[[int, int], None] | None) -> None:
+        self.root = selection.root
+        self.writable = set(selection.requested)
+        self.paths = sorted({*selection.requested, *selection.context}, key=str)
+        self.failures: dict[Path, Finding] = {}
+        self._progress = progress
+        self._modules: dict[Path, Module] = {}
+        self._resolved: dict[tuple[str, str, int], list[Path]] = {}
+        self._by_stem = {str(path).removesuffix(".py").removesuffix("/__init__"): path for path in self.paths}
+
+    def load(self, path: Path) -> Module | None:
+        if path not in self._modules and path not in self.failures:
+            try:
+                self._modules[path] = Module(read_source(path))
+            except SourceError as error:
+                self.failures[path] = error.finding
+        return self._modules.get(path)
+
+    def load_all(self, paths: Iterable[Path]) -> list[Module]:
+        return [module for path in paths if (module := self.load(path))]
+
+    def mentioning(self, words: Iterable[str], among: Iterable[Path] | None = None) -> list[Path]:
+        """The files whose bytes hold one of the words. A file that cannot be read is noted as a failure."""
+        needles = [word.encode() for word in words]
+        paths = self.paths if among is None else list(among)
+        found = []
+        for done, path in enumerate(paths if needles else (), 1):
+            try:
+                data = read_bytes(path, MAX_NOTEBOOK_BYTES if path.suffix == ".ipynb" else MAX_FILE_BYTES)
+            except SourceError as error:
+                self.failures[path] = error.finding
+                continue
+            data = data.replace(b"\0", b"")  # Without its nulls, UTF-16 spells ASCII as ASCII.
+            if any(needle in data for needle in needles):
+                found.append(path)
+            if self._progress and among is None:
+                self._progress(done, len(paths))
+        return found
+
+    def resolve(self, importer: Path, name: str, level: int = 0) -> list[Path]:
+        """The project's files that an import of `name` in `importer` can mean."""
+        key = (str(importer).rpartition("/")[0], name, level)
+        if key not in self._resolved:
+            self._resolved[key] = self._resolve(*key)
+        return self._resolved[key]
+
+    def _resolve(self, folder: str, name: str, level: int) -> list[Path]:
+        tail = "".join(f"/{part}" for part in name.split(".") if part)
+        if level:
+            stem = folder.rsplit("/", level - 1)[0] + tail
+            return [self._by_stem[stem]] if stem in self._by_stem else []
+        top = name.partition(".")[0]
+        if top in _NEVER_LOCAL or top in sys.stdlib_module_names:
+            return []
+        # sys.path is not known, so take the nearest match, or else every file that could be meant.
+        while folder:
+            if folder + tail in self._by_stem:
+                return [self._by_stem[folder + tail]]
+            folder = folder.rpartition("/")[0]
+        return [
+            self._by_stem[stem]
+            for stem in self._stems_by_last_part.get(name.rpartition(".")[2], [])
+            if stem.endswith(tail) and stem.removesuffix(tail) not in self._by_stem
+        ]
+
+    @functools.cached_property
+    def _stems_by_last_part(self) -> dict[str, list[str]]:
+        stems = collections.defaultdict(list)
+        for stem in self._by_stem:
+            stems[stem.rpartition("/")[2]].append(stem)
+        return stems
+
+    def modules_for(self, alias: ast.alias, attributes: Iterable[str] = ()) -> list[Module]:
+        """The project's modules that an imported name, followed by `attributes`, stands for."""
+        statement = syntax.parent(alias)
+        if isinstance(statement, ast.ImportFrom):
+            parts, level = [statement.module or "", alias.name], statement.level
+        else:
+            parts, level = [alias.name if alias.asname else syntax.bound_name(alias)], 0
+        name = ".".join(filter(None, [*parts, *attributes]))
+        return self.load_all(self.resolve(syntax.module_of(alias).path, name, level))
+
+    def is_local(self, alias: ast.alias) -> bool:
+        """Whether an import names one of the project's modules or packages."""
+        statement = syntax.parent(alias)
+        whole = isinstance(statement, ast.Import) and self.resolve(syntax.module_of(alias).path, alias.name)
+        return bool(whole or self.modules_for(alias))
+
+    def sources_of(self, alias: ast.alias) -> list[Module]:
+        """The project's modules that a `from` import takes a name from."""
+        statement = syntax.parent(alias)
+        if not isinstance(statement, ast.ImportFrom):
+            return []
+        return self.load_all(self.resolve(syntax.module_of(alias).path, statement.module or "", statement.level))
+
+    def globals_named(self, module: Module, name: str, seen: frozenset[Module] = frozenset()) -> list[Binding]:
+        """The top-level bindings of a name, through star imports. A star import from outside stands for itself."""
+        if name in module.scope.bindings or module in seen:
+            return module.scope.bindings.get(name, [])
+        found = []
+        for star in module.star_imports:
+            if not (sources := self.sources_of(star)):
+                found.append(Binding(name, star))
+            for source in sources:
+                found += self.globals_named(source, name, seen | {module})
+        return found
+
+    def components(self, seeds: list[Path]) -> list[list[Path]]:
+        """The sets of files joined by imports that hold a seed."""
+        neighbours: dict[Path, set[Path]] = collections.defaultdict(set)
+        for path in self.paths:
+            for name, level in _imports_in(path):
+                for other in self.resolve(path, name, level):
+                    neighbours[path].add(other)
+                    neighbours[other].add(path)
+        found, placed = [], set()
+        for seed in seeds:
+            if seed not in placed:
+                placed.add(seed)
+                component = [seed]
+                for path in component:
+                    component += (fresh := neighbours[path] - placed)
+                    placed |= fresh
+                found.append(sorted(component, key=str))
+        return found
+
+
+def _imports_in(path: Path) -> Iterator[tuple[str, int]]:
+    """Found by pattern, many times faster than parsing. An import quoted in a string only makes a group larger."""
+    try:
+        data = read_source(path).text.encode() if path.suffix == ".ipynb" else read_bytes(path)
+    except SourceError:
+        return
+    for match in _IMPORT.finditer(data):
+        line_start = max(data.rfind(b"\n", 0, match.start()) + 1, match.start() - 300)
+        if not (head := _FROM.search(data[line_start : match.start()])):
+            continue
+        imported = _IMPORTED.findall(re.sub(r"#.*", "", match[1].decode(errors="replace")))
+        if head[1] is None:
+            for name in imported:
+                yield from ((name, 0), (name.partition(".")[0], 0))
+        else:
+            source = head[1].decode(errors="replace")
+            base = source.lstrip(".")
+            level = len(source) - len(base)
+            yield base, level
+            yield from ((f"{base}.{name}".lstrip("."), level) for name in imported)

@@ -1,0 +1,251 @@
+"""Every import of fairscale or fs_compat, and every place that names something from one."""
+
+import ast
+import dataclasses
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from codemods.analysis import reaching, syntax
+from codemods.analysis.project import LIBRARIES, Project
+from codemods.analysis.syntax import Binding, Module
+from fs_compat._tables import names
+from fs_compat._tables.names import Feature, Symbol
+
+_IGNORE = re.compile(r"#\s*fs-migrate:\s*ignore\b")
+
+
+@dataclasses.dataclass(eq=False)
+class LegacyImport:
+    """One name of an import statement. Paths leave out the library."""
+
+    alias: ast.alias
+    library: str
+    module: str  # The module that is imported, or imported from.
+    attribute: str = ""  # The name in a `from` import.
+    uses: list["Reference"] = dataclasses.field(default_factory=list)
+    relays: list[ast.alias] = dataclasses.field(default_factory=list)  # Imports of this name by other files.
+
+    @property
+    def statement(self) -> syntax.Import:
+        statement = syntax.parent(self.alias)
+        assert isinstance(statement, syntax.Import)
+        return statement
+
+    @property
+    def is_star(self) -> bool:
+        return self.attribute == "*"
+
+    @property
+    def binds_library(self) -> bool:
+        """`import fairscale.nn` binds the top package."""
+        return not self.attribute and self.alias.asname is None
+
+    @property
+    def path(self) -> str:
+        return self.module if self.is_star or not self.attribute else names.join(self.module, self.attribute)
+
+    @property
+    def symbol(self) -> Symbol | None:
+        return names.follow(self.module, [] if self.is_star or not self.attribute else [self.attribute])
+
+    @property
+    def feature(self) -> Feature | None:
+        return feature_of(self.symbol, self.path)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether the name is also reached from other files, or through a variable."""
+        name, home = syntax.bound_name(self.alias), syntax.module_of(self.alias)
+        return bool(self.relays) or any(syntax.module_of(u.head) is not home or u.head.id != name for u in self.uses)
+
+    @property
+    def fallbacks(self) -> list[Binding]:
+        """Other bindings of the same name, such as `FSDP = None` in an except clause."""
+        name = syntax.bound_name(self.alias)
+        owner = syntax.scope_of(self.alias).owner_of(name)
+        return [b for b in owner.bindings[name] if not _legacy_import(b.node)] if owner else []
+
+
+@dataclasses.dataclass(eq=False)
+class Reference:
+    """An expression that names a legacy symbol. `symbol` is None where fs_compat lacks it."""
+
+    node: ast.expr
+    head: ast.Name
+    imports: list[LegacyImport]
+    path: str
+    symbol: Symbol | None
+
+    @property
+    def name(self) -> str:
+        return self.symbol.name if self.symbol else ""
+
+    @property
+    def feature(self) -> Feature | None:
+        return feature_of(self.symbol, self.path)
+
+
+def feature_of(symbol: Symbol | None, path: str) -> Feature | None:
+    """A name that fs_compat lacks still shares its state with the rest of its module."""
+    if symbol:
+        return symbol.feature
+    while "." in path and path not in names.DEFINED:
+        path = path.rpartition(".")[0]
+    return names.DEFINED[path][0] if path in names.DEFINED else None
+
+
+def is_ignored(node: ast.AST) -> bool:
+    """Whether `# fs-migrate: ignore` stands on the node's lines, alone above its statement, or above all code."""
+    module = syntax.module_of(node)
+    if "fs-migrate" not in module.source.text:
+        return False
+    statement = syntax.statement_of(node)
+    marked = statement if not hasattr(statement, "body") else node
+    above = module.lines[: module.tree.body[0].lineno - 1] + module.lines[statement.lineno - 2 : statement.lineno - 1]
+    own = module.lines[syntax.start(marked)[0] - 1 : syntax.end(marked)[0]]
+    return any(_IGNORE.search(line) for line in own) or any(_IGNORE.match(line.lstrip()) for line in above)
+
+
+def _legacy_import(alias: ast.AST) -> LegacyImport | None:
+    if not isinstance(alias, ast.alias):
+        return None
+    if "_legacy" not in vars(alias):
+        statement = syntax.parent(alias)
+        source, attribute = alias.name, ""
+        if isinstance(statement, ast.ImportFrom):
+            source, attribute = "." * statement.level + (statement.module or ""), alias.name
+        library, _, module = source.partition(".")
+        vars(alias)["_legacy"] = LegacyImport(alias, library, module, attribute) if library in LIBRARIES else None
+    found: LegacyImport | None = vars(alias)["_legacy"]
+    return found
+
+
+def legacy_imports(module: Module) -> list[LegacyImport]:
+    return [found for alias in module.all(ast.alias) if (found := _legacy_import(alias))]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Origin:
+    """An import, and the attributes that lead on from what it binds."""
+
+    source: LegacyImport
+    attributes: tuple[str, ...] = ()
+
+    def follow(self, more: tuple[str, ...] = ()) -> tuple[Symbol | None, str]:
+        module = "" if self.source.binds_library else self.source.module
+        own = (self.source.attribute,) if self.source.attribute and not self.source.is_star else ()
+        attributes = (*own, *self.attributes, *more)
+        return names.follow(module, attributes), ".".join(filter(None, (module, *attributes)))
+
+    @property
+    def is_module(self) -> bool:
+        symbol, _ = self.follow()
+        return symbol is not None and not symbol.name
+
+
+class Resolver:
+    """Follows names through aliases, re-exports and star imports. It parses only files that hold such a name."""
+
+    def __init__(self, project: Project, imports: list[LegacyImport]) -> None:
+        self._project = project
+        self._imports = imports
+        self._words = {word for item in imports for word in _words_of(item)}
+        for item in imports:
+            item.uses, item.relays = [], []
+
+    def references(self, paths: list[Path], *, modules_only: bool) -> list[Reference]:
+        """With `modules_only`, other files are read only where they may use an imported module."""
+        homes = {syntax.module_of(item.alias).path for item in self._imports}
+        module_words = {syntax.bound_name(item.alias) for item in self._imports if _Origin(item).is_module}
+        while True:
+            wanted = module_words - {*LIBRARIES, "*"} if modules_only else self._words
+            modules = self._project.load_all(sorted({*homes, *self._project.mentioning(wanted, paths)}, key=str))
+            renamed = {b.name: self._of_binding(b) for module in modules for b in self._renamings(module)}
+            fresh = {name for name, origins in renamed.items() if origins} - self._words
+            if not fresh:
+                return [reference for module in modules for reference in self._references_in(module)]
+            self._words |= fresh
+            module_words |= {name for name in fresh if any(origin.is_module for origin in renamed[name])}
+
+    def _renamings(self, module: Module) -> Iterator[Binding]:
+        for alias in module.all(ast.alias):
+            if alias.asname and alias.name in self._words:
+                yield Binding(alias.asname, alias)
+        for assignment in module.all(ast.Assign):
+            if self._words.intersection(syntax.dotted(assignment.value).split(".")):
+                yield from (Binding(name.id, name) for name in assignment.targets if isinstance(name, ast.Name))
+
+    def _references_in(self, module: Module) -> Iterator[Reference]:
+        for alias in module.all(ast.alias):
+            if alias.name in self._words and not _legacy_import(alias):
+                for origin in self._of_binding(Binding(alias.name, alias)):
+                    origin.source.relays.append(alias)
+        names_read = (name for word in self._words for name in module.reads.get(word, []))
+        attributes = (node for node in module.all(ast.Attribute) if node.attr in self._words)
+        for node in sorted([*names_read, *attributes], key=syntax.start):
+            if origins := self._named_by(node):
+                reference = _extend(node, origins)
+                for source in reference.imports:
+                    source.uses.append(reference)
+                yield reference
+
+    def _named_by(self, node: ast.expr, depth: int = 0) -> list[_Origin]:
+        """The imports behind a name, or behind an attribute of one of the project's modules."""
+        head, *attributes = syntax.dotted(node).split(".")
+        if not head:
+            return []
+        name = head_of(node)
+        bindings = reaching.bindings_for(name) or self._project.globals_named(syntax.module_of(name), head)
+        if attributes:
+            aliases = [b.node for b in bindings if isinstance(b.node, ast.alias)]
+            holders = [module for alias in aliases for module in self._project.modules_for(alias, attributes[:-1])]
+            bindings = [b for module in holders for b in self._project.globals_named(module, attributes[-1])]
+        return [origin for binding in bindings for origin in self._of_binding(binding, depth)]
+
+    def _of_binding(self, binding: Binding, depth: int = 0) -> list[_Origin]:
+        node = binding.node
+        if depth > 20:  # Circular imports.
+            return []
+        if source := _legacy_import(node):
+            if not source.is_star:
+                return [_Origin(source)]
+            return [_Origin(source, (binding.name,))] if binding.name in _words_of(source) else []
+        if isinstance(node, ast.alias) and node.name in self._words:
+            exported = (b for m in self._project.sources_of(node) for b in self._project.globals_named(m, node.name))
+            return [
+                origin for other in exported if other.node is not node for origin in self._of_binding(other, depth + 1)
+            ]
+        # A variable that holds a module is as good as an import; other values are left to the flow analysis.
+        if (value := syntax.assigned_value(node)) and syntax.dotted(value):
+            attributes = tuple(syntax.dotted(value).split(".")[1:])
+            heads = self._named_by(head_of(value), depth + 1) if head_of(value).id in self._words else []
+            origins = (_Origin(origin.source, origin.attributes + attributes) for origin in heads)
+            return [origin for origin in origins if origin.is_module]
+        return []
+
+
+def _words_of(source: LegacyImport) -> set[str]:
+    if not source.is_star:
+        return {syntax.bound_name(source.alias)}
+    lacking = (path.rpartition(".") for path in names.NOT_PROVIDED)
+    return {*names.names_in(source.module), *(name for module, _, name in lacking if module == source.module)}
+
+
+def head_of(node: ast.expr) -> ast.Name:
+    while isinstance(node, ast.Attribute):
+        node = node.value
+    assert isinstance(node, ast.Name)
+    return node
+
+
+def _extend(node: ast.expr, origins: list[_Origin]) -> Reference:
+    """Take in attributes for as long as they lead through modules. Of several imports, one that we lack decides."""
+    head = head_of(node)
+    attributes: tuple[str, ...] = ()
+    while True:
+        symbol, path = min((origin.follow(attributes) for origin in origins), key=lambda found: found[0] is not None)
+        above = syntax.parent(node)
+        if (symbol and symbol.name) or not isinstance(above, ast.Attribute):
+            return Reference(node, head, list(dict.fromkeys(origin.source for origin in origins)), path, symbol)
+        node, attributes = above, (*attributes, above.attr)

@@ -1,0 +1,51 @@
+"""FS101 to FS199: code that stays on fairscale."""
+
+from codemods.report.findings import Kind, Severity
+
+NOT_PROVIDED = Kind(
+    "FS101",
+    "not-provided",
+    Severity.ACTION,
+    "fs_compat does not have this name, so its import stays and fairscale must stay installed.",
+    "Move it to torch's nearest equivalent by hand, then run fs-migrate again.",
+    "from fairscale.optim import Adam\noptimizer = Adam(model.parameters())",
+    "optimizer = torch.optim.Adam(model.parameters(), fused=True)",
+)
+KEPT_TOGETHER = Kind(
+    "FS102",
+    "kept-together",
+    Severity.ACTION,
+    "The names of one feature share state, so they work only if they come from one library. A `wrap` from one library "
+    "under an `enable_wrap` from another silently shards nothing. One use cannot move, so none of them did.",
+    "Deal with the use that is named, then run fs-migrate again.",
+    "from fairscale.nn.model_parallel import initialize_model_parallel\nfrom fairscale.nn.pipe import AsyncPipe",
+    "from fs_compat.nn.model_parallel import initialize_model_parallel\n"
+    "from torch.distributed.pipelining import PipelineStage",
+)
+NOT_SELECTED = Kind(
+    "FS103",
+    "file-not-selected",
+    Severity.ACTION,
+    "A file that this run may not change uses the same feature, and a feature is never migrated by halves.",
+    "Run fs-migrate on the whole project, without excluding this file.",
+    "fs-migrate model.py",
+    "fs-migrate .",
+)
+UNCERTAIN_STRING = Kind(
+    "FS104",
+    "name-in-string",
+    Severity.ACTION,
+    "This string may name fairscale for an import or a check, or may be a key of the project's own. It was left alone.",
+    "If it names the library, write fs_compat instead. If not, add `# fs-migrate: ignore`.",
+    'model_class = load_class("fairscale.nn.FullyShardedDataParallel")',
+    'model_class = load_class("fs_compat.nn.FullyShardedDataParallel")',
+)
+IGNORED = Kind(
+    "FS105",
+    "ignored",
+    Severity.NOTE,
+    "A `# fs-migrate: ignore` comment keeps this use as it is, and with it the names that must come from one library.",
+    "Remove the comment to migrate them.",
+    "from fairscale.nn import wrap  # fs-migrate: ignore",
+    "from fairscale.nn import wrap",
+)

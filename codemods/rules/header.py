@@ -1,0 +1,135 @@
+"""Add imports at the top of a file, sorted in among their neighbours, and helpers below them."""
+
+import ast
+import collections
+import re
+import sys
+
+from codemods.analysis import syntax
+from codemods.analysis.project import LIBRARIES
+from codemods.rules.editor import Editor
+from codemods.rules.emitted import EMITTED
+
+_SortKey = tuple[bool, str]
+
+
+def import_lines(editor: Editor, keys: list[str]) -> list[str]:
+    return [line for _, lines in _sorted_imports(editor, keys) for line in lines]
+
+
+def _sorted_imports(editor: Editor, keys: list[str]) -> list[tuple[_SortKey, list[str]]]:
+    plain, lines = collections.defaultdict(list), collections.defaultdict(list)
+    for key in keys:
+        (module, name, _), local = EMITTED[key], editor.local_names[key]
+        if not name:
+            lines[False, module].append(f"import {module}" if local == module else f"import {module} as {local}")
+        elif local == name:
+            plain[module].append(name)
+        else:
+            lines[True, module].append(f"from {module} import {name} as {local}")
+    for module, names in plain.items():
+        lines[True, module].insert(0, f"from {module} import {', '.join(sorted(names, key=_name_order))}")
+    return sorted(lines.items())
+
+
+def _name_order(name: str) -> tuple[bool, bool, str]:
+    return not name.isupper(), not name[0].isupper(), name.lower()
+
+
+def _sort_key(statement: syntax.Import) -> _SortKey:
+    if isinstance(statement, ast.Import):
+        return False, statement.names[0].name
+    return True, "~" * statement.level + (statement.module or "")
+
+
+def _package(key: _SortKey) -> str:
+    return key[1].partition(".")[0]
+
+
+def add_to_header(editor: Editor, rewritten: set[ast.stmt], removed: set[ast.stmt]) -> set[int]:
+    """Return the offsets at which lines were added."""
+    header = [statement for statement in editor.module.tree.body if syntax.end(statement) <= editor.header_end]
+    imports = [statement for statement in header if isinstance(statement, syntax.Import)]
+    additions: dict[int, list[tuple[bool, str]]] = collections.defaultdict(list)
+    for key, lines in _sorted_imports(editor, list(editor.imports[None])):
+        twin = next((each for each in imports if _sort_key(each) == key and each not in rewritten), None)
+        if isinstance(twin, ast.ImportFrom) and _merge(editor, twin, lines[0]):
+            lines = lines[1:]
+        is_standard = _package(key) in sys.stdlib_module_names
+        offset, before, after = _place(editor, header, imports, key)
+        additions[offset] += [(is_standard, f"{before}{line}\n{after}") for line in lines]
+    for offset, entries in additions.items():
+        sections = ["".join(line for is_standard, line in entries if is_standard == wanted) for wanted in (True, False)]
+        text = "\n".join(re.sub(r"(?<=.)\n+(?=.)", "\n", section) for section in sections if section)
+        editor.splice(offset, offset, re.sub(r"\n{3,}", "\n\n", text))
+    if editor.helpers:
+        _add_helpers(editor, header, is_first=not additions and removed.issuperset(header))
+    return {offset for offset, entries in additions.items() if entries}
+
+
+def _merge(editor: Editor, statement: ast.ImportFrom, line: str) -> bool:
+    names = [ast.unparse(alias) for alias in statement.names]
+    if " as " in line or "#" in syntax.text_of(statement) or any(" " in name or name == "*" for name in names):
+        return False
+    head, _, added = line.partition(" import ")
+    editor.splice(
+        *editor.module.span(statement),
+        f"{head} import {', '.join(sorted({*names, *added.split(', ')}, key=_name_order))}",
+    )
+    return True
+
+
+def _place(editor: Editor, header: list[ast.stmt], imports: list[syntax.Import], key: _SortKey) -> tuple[int, str, str]:
+    """An offset, and the blank lines that an import needs before and after it if it opens a section of its own."""
+    standard = [each for each in imports if _package(_sort_key(each)) in sys.stdlib_module_names - {"__future__"}]
+    is_standard = _package(key) in sys.stdlib_module_names
+    kin = standard if is_standard else [each for each in imports if _package(_sort_key(each)) in ("torch", *LIBRARIES)]
+    if kin:
+        earlier = [each for each in kin if _sort_key(each) <= key]
+        if not earlier:
+            return editor.module.source.line_starts[kin[0].lineno - 1], "", ""
+        last = earlier[-1]
+        for following in imports[imports.index(last) + 1 :]:
+            if following.lineno == syntax.end(last)[0] + 1 and _sort_key(following) <= key:
+                last = following
+        return _after(editor, last), "", ""
+    if standard:
+        return _after(editor, standard[-1]), "\n", ""
+    preamble = [each for index, each in enumerate(header) if _is_preamble(each, index)]
+    if preamble:
+        return _after(editor, preamble[-1]), "\n", ""
+    first = editor.module.tree.body[0]
+    line = min(node.lineno for node in [first, *getattr(first, "decorator_list", [])])
+    is_definition = not header and hasattr(first, "decorator_list")
+    return editor.module.source.line_starts[line - 1], "", "\n\n" if is_definition else "\n"
+
+
+def _is_preamble(statement: ast.stmt, index: int) -> bool:
+    is_docstring = index == 0 and isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+    return is_docstring or (isinstance(statement, ast.ImportFrom) and statement.module == "__future__")
+
+
+def _after(editor: Editor, statement: ast.stmt) -> int:
+    return min(editor.module.source.line_starts[syntax.end(statement)[0]], len(editor.text))
+
+
+def _add_helpers(editor: Editor, header: list[ast.stmt], is_first: bool) -> None:
+    body = editor.module.tree.body
+    following = body[len(header)]
+    if not hasattr(following, "decorator_list"):  # A script: keep its statements together, below the helpers.
+        importing = [each for each in header if any(isinstance(node, syntax.Import) for node in ast.walk(each))]
+        header = (
+            header[: header.index(importing[-1]) + 1]
+            if importing
+            else [e for i, e in enumerate(header) if _is_preamble(e, i)]
+        )
+    line = (
+        syntax.end(header[-1])[0]
+        if header
+        else min(n.lineno for n in [body[0], *getattr(body[0], "decorator_list", [])]) - 1
+    )
+    blank_lines = next(count for count in range(3) if count == 2 or editor.module.lines[line + count].strip())
+    code = "\n".join(editor.helpers.values()).strip("\n")
+    code = re.sub(r"(?m)^(?:    )+", lambda match: editor.indent * (len(match[0]) // 4), code)
+    offset = editor.module.source.line_starts[line]
+    editor.splice(offset, offset, ("" if is_first else "\n\n") + code + "\n" * (3 - blank_lines))
