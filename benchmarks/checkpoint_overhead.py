@@ -4,6 +4,7 @@ python benchmarks/checkpoint_overhead.py
 """
 
 import functools
+import random
 import statistics
 import time
 
@@ -14,7 +15,7 @@ from torch import nn
 
 import fs_compat.nn
 
-ROUNDS, CALLS = 60, 20
+ROUNDS, SECONDS_PER_TURN = 60, 0.01
 
 
 class QuickGELU(nn.Module):
@@ -22,17 +23,24 @@ class QuickGELU(nn.Module):
         return x * torch.sigmoid(1.702 * x)
 
 
+def transformer_layer(width):
+    return nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
+
+
+# How to build each module, and the shape of its input.
 MODULES = {
-    "nn.GELU": nn.GELU,
-    "nn.ReLU": nn.ReLU,
-    "nn.Tanh": nn.Tanh,
-    "a GELU of three operations": QuickGELU,
-    "a transformer layer": lambda: nn.TransformerEncoderLayer(64, 4, 256, batch_first=True),
+    "`nn.GELU`": (nn.GELU, (4, 16, 64)),
+    "`nn.ReLU`": (nn.ReLU, (4, 16, 64)),
+    "`nn.Tanh`": (nn.Tanh, (4, 16, 64)),
+    "A GELU of three operations": (QuickGELU, (4, 16, 64)),
+    "A transformer layer of width 64, 64 tokens": (lambda: transformer_layer(64), (4, 16, 64)),
+    "A transformer layer of width 256, 512 tokens": (lambda: transformer_layer(256), (4, 128, 256)),
 }
 WRAPPERS = {
     "fairscale": fairscale.nn.checkpoint_wrapper,
     "fairscale again": fairscale.nn.checkpoint_wrapper,
     "fs_compat": fs_compat.nn.checkpoint_wrapper,
+    "with `use_reentrant=True`": functools.partial(fs_compat.nn.checkpoint_wrapper, use_reentrant=True),
     "torch's checkpoint": lambda module: functools.partial(
         torch.utils.checkpoint.checkpoint, module, use_reentrant=False
     ),
@@ -40,20 +48,29 @@ WRAPPERS = {
 
 
 def seconds_per_call(function, x, gradient):
-    start = time.process_time()
-    for _ in range(CALLS):
+    start, calls = time.process_time(), 0
+    while (elapsed := time.process_time() - start) < SECONDS_PER_TURN:
         function(x).backward(gradient)
-    return (time.process_time() - start) / CALLS
+        calls += 1
+    return elapsed / calls
+
+
+def one_round(functions, x, gradient):
+    """The order is shuffled, since whichever comes after another library starts with cold caches."""
+    order = random.sample(range(len(functions)), len(functions))
+    times = {index: seconds_per_call(functions[index], x, gradient) for index in order}
+    return [times[index] for index in range(len(functions))]
 
 
 def main():
     torch.set_num_threads(1)
-    x, gradient = torch.randn(4, 16, 64, requires_grad=True), torch.ones(4, 16, 64)
+    random.seed(0)
     print("| Module | fairscale, µs |", " | ".join(list(WRAPPERS)[1:]), "|")
     print("|---" * (len(WRAPPERS) + 1) + "|")
-    for name, build in MODULES.items():
+    for name, (build, shape) in MODULES.items():
         functions = [wrap(build()) for wrap in WRAPPERS.values()]
-        rounds = [[seconds_per_call(function, x, gradient) for function in functions] for _ in range(ROUNDS)]
+        x, gradient = torch.randn(shape, requires_grad=True), torch.ones(shape)
+        rounds = [one_round(functions, x, gradient) for _ in range(ROUNDS)]
         ratios = [statistics.median(times[i] / times[0] for times in rounds) for i in range(1, len(functions))]
         base = statistics.median(times[0] for times in rounds)
         print(f"| {name} | {base * 1e6:.0f} |", " | ".join(f"{ratio:.2f}" for ratio in ratios), "|")

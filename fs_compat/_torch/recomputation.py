@@ -7,9 +7,22 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.batchnorm import _NormBase as NormWithStatistics
+from torch.torch_version import TorchVersion
 from torch.utils.checkpoint import CheckpointError
 
-__all__ = ["BatchNorm", "NormWithStatistics", "explain_mismatch", "is_derived_weight", "times_written"]
+from fs_compat._torch.release import RELEASE
+
+__all__ = [
+    "COMPILER_UPDATES_STATISTICS_ONCE",
+    "BatchNorm",
+    "NormWithStatistics",
+    "explain_mismatch",
+    "is_derived_weight",
+    "times_written",
+]
+
+# torch 2.8 updates BatchNorm's statistics twice in a compiled checkpoint. The releases in between were not tried.
+COMPILER_UPDATES_STATISTICS_ONCE = TorchVersion(RELEASE) >= "2.13"
 
 _current_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 
@@ -26,7 +39,6 @@ def is_derived_weight(module: nn.Module, name: str, tensor: torch.Tensor) -> boo
         or name == "_flat_weights"
         or f"{name}_g" in module._parameters
         or f"{name}_orig" in module._parameters
-        or hasattr(module, f"{name}_v")
     )
 
 

@@ -3,7 +3,10 @@
 import torch
 import torch.cuda.amp
 
-new_optimizer_record = torch.amp.grad_scaler._refresh_per_optimizer_state
+from fs_compat._torch.support import private
+
+new_optimizer_record = private("torch.amp.grad_scaler", "_refresh_per_optimizer_state")
+private("torch.amp", "GradScaler._unscale_grads_")  # If torch renamed it, ranks would silently stop agreeing.
 
 
 class AgreeingScaler(torch.cuda.amp.GradScaler):

@@ -8,17 +8,28 @@ import torch
 import torch.distributed as dist
 
 from fs_compat._torch.gradient_hooks import broadcast_together
+from fs_compat._torch.support import private
 
 with warnings.catch_warnings():
     # Other optimizers of that package use TorchScript, which our users can do nothing about.
     warnings.filterwarnings("ignore", ".*torch.jit", DeprecationWarning)
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
+# If torch renamed a method that is replaced below, it would silently use its own.
+for _name in ("_partition_parameters", "_verify_and_init_params", "_verify_same_dense_param_type", "_local_step"):
+    private("torch.distributed.optim", f"ZeroRedundancyOptimizer.{_name}")
+
 
 class PartitionedOptimizer(ZeroRedundancyOptimizer):
     """Gives each parameter to the rank that fairscale chose, so that per-rank state and norms stay the same."""
 
     broadcast_fp16 = False
+    # torch's type stubs leave these out.
+    _all_state_dicts: list[dict[str, Any]]
+    _get_is_trainable_mask: Callable[[], list[bool]]
+    _param_to_rank: dict[torch.Tensor, int]
+    _partition_parameters_cache: list[list[dict[str, Any]]]
+    _sync_param_groups: Callable[..., None]
 
     def __init__(self, params: Any, optimizer_class: Any, group: Any, defaults: dict[str, Any]) -> None:
         self._owners: dict[torch.Tensor, int] = {}
@@ -70,7 +81,7 @@ class PartitionedOptimizer(ZeroRedundancyOptimizer):
     # The rest replaces private methods of torch's.
 
     @property
-    def _all_params(self) -> list[torch.Tensor]:  # type: ignore[override]
+    def _all_params(self) -> list[torch.Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def _verify_and_init_params(self, params: Any) -> Any:

@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 
+from fs_compat._torch.recomputation import COMPILER_UPDATES_STATISTICS_ONCE
 from tests.checkpointing.modules import Bag, Custom, Pair, Record, batch, gradients, mlp, train
 from tests.helpers.scenarios import Scenarios
 from tests.support.equality import assert_same
@@ -276,7 +277,12 @@ def compiled(net, **options):
 
 @case(forms=["default"])
 def compiles_as_one_graph(wrap):
-    return compiled(mlp(wrap(mlp(nn.BatchNorm1d(8), wrap(nn.Tanh()))), wrap(nn.GELU())), fullgraph=True)
+    return compiled(mlp(wrap(mlp(wrap(nn.Tanh()), wrap(nn.ReLU()))), wrap(nn.GELU())), fullgraph=True)
+
+
+@case(forms=["default"])
+def compiles_with_batchnorm(wrap):
+    return compiled(mlp(wrap(mlp(nn.BatchNorm1d(8)))), fullgraph=COMPILER_UPDATES_STATISTICS_ONCE)
 
 
 @case(forms=["default", "reentrant_offloaded"])

@@ -133,8 +133,6 @@ def a_subclass_around_an_optimizer_with_keywords(lib):
 
 @scenario
 def a_subgroup(lib):
-    if lib.name == "fairscale":  # It calls a name that torch has since made public.
-        dist.distributed_c10d._get_global_rank = dist.get_global_rank
     members = list(range(dist.get_world_size()))[-2:]
     group = dist.new_group(members)
     if dist.get_rank() not in members:

@@ -194,6 +194,24 @@ def test_a_second_wrapper_takes_over_and_covers_added_groups():
 
 
 @scenario.without_oracle
+def a_subgroup(lib):
+    group = dist.new_group([1, 2])
+    if dist.get_rank() == 0:
+        return None
+    inner, plain = model(seed=dist.get_rank()), model(seed=dist.get_rank())
+    optimizer = lib.module("optim").OSS(inner.parameters(), group=group, lr=0.1)
+    ours = train(lib.ShardedDataParallel(inner, optimizer, group, reduce_buffer_size=0), optimizer)
+    return ours, train(nn.parallel.DistributedDataParallel(plain, process_group=group), SGD(plain.parameters(), lr=0.1))
+
+
+def test_a_subgroup_trains_as_under_ddp():
+    for ours, with_ddp in scenario.ours("a_subgroup", 3)[1:]:
+        assert_same(ours, with_ddp)
+    [warning] = scenario.warned("a_subgroup", 3)
+    assert "subgroup" in warning
+
+
+@scenario.without_oracle
 def gradient_memory(lib):
     torch.manual_seed(0)
     inner = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(24)))

@@ -12,6 +12,7 @@ import torch.utils.checkpoint
 from torch import nn
 
 from fs_compat._messages import warn_once
+from fs_compat._torch.recomputation import COMPILER_UPDATES_STATISTICS_ONCE
 from fs_compat.nn.checkpoint import _differences
 from fs_compat.nn.checkpoint._call import Call
 from fs_compat.nn.checkpoint._passes import (
@@ -95,12 +96,11 @@ class _CheckpointedForward:
         if torch.compiler.is_compiling():
             if not torch.is_grad_enabled() or current.disabled:
                 return forward(*args, **kwargs)
-            if self._offload or self._use_reentrant:  # The compiler can trace neither.
+            if self._offload or self._use_reentrant or not _can_be_traced(module):
                 return torch.compiler.disable(self._run)(module, forward, args, kwargs)
             return _run_traced(module, forward, args, kwargs)
         if self._is_relu and not module.inplace and torch.is_grad_enabled():
-            # The same function, in a form of which autograd keeps the input and not the output.
-            return nn.functional.threshold(*args, **kwargs, threshold=0, value=0)
+            return _relu_that_keeps_its_input(*args, **kwargs)
         return self._run(module, forward, args, kwargs)
 
     def _run(
@@ -143,6 +143,14 @@ class _CheckpointedForward:
         if next(module.parameters(), None) is not None or next(module.buffers(), None) is not None:
             _differences.deep_copy()
         return type(self)(*copy.deepcopy(self.__reduce__()[1], memo))
+
+
+def _relu_that_keeps_its_input(input: torch.Tensor) -> torch.Tensor:
+    return nn.functional.threshold(input, 0, 0)  # Of relu itself, autograd keeps the output.
+
+
+def _can_be_traced(module: nn.Module) -> bool:
+    return COMPILER_UPDATES_STATISTICS_ONCE or not norms_with_statistics(list(module.modules()))
 
 
 def _run_traced(module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -4,6 +4,7 @@ torch's DistributedDataParallel would keep every gradient on every rank, so this
 """
 
 import collections
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -54,11 +55,11 @@ class OwnerReduction:
                 other.close()
         self._open.add(self)
         self._nodes = [torch.autograd.graph.get_gradient_edge(parameter).node for parameter in owners]
-        handles = []
+        hooks = contextlib.ExitStack()
         for parameter, node in zip(owners, self._nodes, strict=True):
-            handles.append(node.register_prehook(_weak_hook(self._before_accumulation, parameter)))
-            handles.append(node.register_hook(_weak_hook(self._after_accumulation, parameter)))
-        self._remove_hooks = weakref.finalize(self, lambda: [handle.remove() for handle in handles])
+            hooks.enter_context(node.register_prehook(_weak_hook(self._before_accumulation, parameter)))
+            hooks.enter_context(node.register_hook(_weak_hook(self._after_accumulation, parameter)))
+        self._remove_hooks = weakref.finalize(self, hooks.close)
 
     @property
     def is_open(self) -> bool:

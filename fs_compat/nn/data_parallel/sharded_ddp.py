@@ -57,6 +57,11 @@ class ShardedDataParallel(nn.Module):
         self.device_type, self.is_multi_device_module = kinds[0], len(devices) > 1
         if reduce_fp16 and reduce_buffer_size > 0:
             warn_once("reduce_fp16 has no effect unless reduce_buffer_size is 0, as on fairscale.")
+        if reduce_buffer_size <= 0 and group.rank() != dist.get_rank():
+            warn_once(
+                "ShardedDataParallel trains every parameter in a subgroup. Without buckets fairscale dropped gradients"
+                " in a group that does not start at rank 0, so results will differ from a run there."
+            )
 
         self._settings = Settings(group, reduce_buffer_size, reduce_fp16 and reduce_buffer_size <= 0)
         self._broadcasts_buffers = broadcast_buffers

@@ -43,5 +43,5 @@ def vocab_parallel_cross_entropy(vocab_parallel_logits: torch.Tensor, target: to
     if target.numel() != vocab_parallel_logits.shape[:-1].numel():
         shapes = f"{tuple(vocab_parallel_logits.shape)} and targets of shape {tuple(target.shape)}"
         raise ValueError(f"There must be one target for each row of logits, but got logits of shape {shapes}.")
-    loss: torch.Tensor = _CrossEntropy.apply(vocab_parallel_logits, target)
+    loss: torch.Tensor = _CrossEntropy.apply(vocab_parallel_logits, target)  # type: ignore[no-untyped-call]
     return loss

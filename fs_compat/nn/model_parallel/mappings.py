@@ -54,8 +54,8 @@ class _Mapping(torch.autograd.Function):
 
 def _map(tensor: torch.Tensor, forward: _Step, backward: _Step) -> torch.Tensor:
     group = get_model_parallel_group()
-    mapped: torch.Tensor = tensor if group.size() == 1 else _Mapping.apply(tensor, forward, backward, group)
-    return mapped
+    apply: Callable[..., torch.Tensor] = _Mapping.apply
+    return tensor if group.size() == 1 else apply(tensor, forward, backward, group)
 
 
 def copy_to_model_parallel_region(input_: torch.Tensor) -> torch.Tensor:
