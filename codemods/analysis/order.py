@@ -3,7 +3,7 @@
 import ast
 import collections
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 
 from codemods.analysis import reaching, syntax
 from codemods.analysis.flow.evaluator import Flow
@@ -78,7 +78,7 @@ class Order:
         renewals = self.routes(unless_between) if unless_between else {}
         shared = earlier.keys() & later.keys()
         return (not shared and not inside and not self._is_built_first(second)) or any(
-            _may_precede(one, other, renewals.get(function, set()))
+            runs_before(one, other, renewals.get(function, set()))
             for function in shared
             for one in earlier[function]
             for other in later[function]
@@ -88,7 +88,9 @@ class Order:
         return getattr(syntax.function_of(node), "name", "") == "__init__"
 
 
-def _may_precede(first: ast.AST, second: ast.AST, renewals: set[ast.AST]) -> bool:
+def runs_before(first: ast.AST, second: ast.AST, renewals: Set[ast.AST] = frozenset()) -> bool:
+    """For two places in one function."""
+
     def before(one: ast.AST, other: ast.AST) -> bool:
         return syntax.end(one) < syntax.end(other) and not reaching.exclusive(one, other)
 

@@ -3,11 +3,13 @@
 import ast
 import collections
 import re
+from itertools import takewhile
 
 from codemods.analysis import syntax
 from codemods.analysis.changes import LocalImports, MoveImport
 from codemods.rules import header
 from codemods.rules.editor import Editor
+from codemods.rules.emitted import EMITTED
 from codemods.rules.items import Item, Items
 from codemods.rules.registry import rule
 
@@ -41,6 +43,7 @@ def rewrite_imports(editor: Editor, moves: list[MoveImport]) -> None:
     by_statement: dict[ast.stmt, dict[ast.AST, MoveImport]] = {at: {} for at in editor.imports if at}
     for move in moves:
         by_statement.setdefault(syntax.statement_of(move.node), {})[move.node] = move
+    _gather_guarded_imports(editor)
     replacements = {statement: _replacements(editor, statement, own) for statement, own in by_statement.items()}
     removed = {statement for statement, lines in replacements.items() if not lines}
     added_at = header.add_to_header(editor, set(by_statement), removed)
@@ -50,6 +53,32 @@ def rewrite_imports(editor: Editor, moves: list[MoveImport]) -> None:
         if not lines and is_nested and statement is block[0] and removed.issuperset(block):
             lines = ["pass"]
         _replace(editor, statement, lines, removed, added_at)
+
+
+def _gather_guarded_imports(editor: Editor) -> None:
+    """Neighbouring statements import each name once. A `try` at the top also takes the names from its modules."""
+    firsts: dict[tuple[int, int], ast.stmt] = {}
+    editor.imports.setdefault(None, {})
+    for statement in sorted(filter(None, editor.imports), key=syntax.start):
+        block = syntax.block_of(statement)
+        run = takewhile(lambda each: isinstance(each, syntax.Import), block[block.index(statement) :: -1])
+        is_at_top = syntax.parent(statement) is editor.module.tree
+        first = statement if is_at_top else firsts.setdefault(syntax.start([*run][-1]), statement)
+        if first is not statement:
+            editor.imports[first] |= editor.imports.pop(statement)
+    at_top: dict[str, None] = {}
+    for statement in sorted(filter(None, editor.imports), key=syntax.start):
+        keys, above = editor.imports[statement], syntax.parent(statement)
+        is_try = isinstance(above, ast.Try) and statement in above.body
+        holder = syntax.parent(above) if is_try else above
+        if holder is editor.module.tree and syntax.end(statement) <= editor.header_end:
+            modules = {EMITTED[key].module for key in keys}
+            keys |= {key: None for key in editor.imports[None] if EMITTED[key].module in modules}
+            editor.imports[statement] = {key: None for key in keys if is_try or key not in at_top}
+            at_top |= keys
+        elif not is_try:
+            editor.imports[statement] = {key: None for key in keys if key not in editor.imports[None] | at_top}
+    editor.imports[None] = {key: None for key in editor.imports[None] if key not in at_top}
 
 
 def _replacements(editor: Editor, statement: ast.stmt, moves: dict[ast.AST, MoveImport]) -> list[str]:
@@ -68,17 +97,11 @@ def _replacements(editor: Editor, statement: ast.stmt, moves: dict[ast.AST, Move
             whole = _restricted(editor, statement, {alias: syntax.text_of(alias) for alias in moved})
             bare = f"from {statement.module} import {', '.join(map(ast.unparse, moved))}"
             lines.append((bare if kept else whole).replace("fairscale", "fs_compat", 1))
-    in_try = isinstance(syntax.parent(statement), ast.Try)
-    wanted = [key for key in editor.imports.get(statement, ()) if in_try or key not in editor.imports[None]]
-    if in_try and syntax.function_of(statement) is editor.module.tree and syntax.end(statement) <= editor.header_end:
-        editor.imports[None] = {key: None for key in editor.imports[None] if key not in wanted}
     comments = [] if lines else re.findall(r"#.*", syntax.text_of(statement))
-    lines += header.import_lines(editor, wanted)
-    if (
-        not lines
-        and any(move.is_probe for move in moves.values())
-        and syntax.function_of(statement) is editor.module.tree
-    ):
+    lines += header.import_lines(editor, list(editor.imports.get(statement, ())))
+    is_alone = not any(each in editor.imports for each in syntax.block_of(statement))
+    is_probe = is_alone and any(move.is_probe for move in moves.values())
+    if not lines and is_probe and syntax.function_of(statement) is editor.module.tree:
         lines.append("import torch.distributed.fsdp")
     if comments:
         lines = [*comments, *(lines or ["pass"] * (syntax.parent(statement) is not editor.module.tree))]

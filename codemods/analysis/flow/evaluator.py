@@ -60,11 +60,18 @@ class Flow(Library):
     def _solve(self) -> None:
         functions: list[Function] = [*self.every(ast.FunctionDef), *self.every(ast.AsyncFunctionDef)]
         functions += self.every(ast.Lambda)
+        classes = list(self.every(ast.ClassDef))
+        # Definitions come first, so that no attribute looks missing only because its class has not been read yet.
+        for function in functions:
+            self.write(function, [Func(function)])
+        for cls in classes:
+            self.write(cls, [Class(cls)])
+        for cls in classes:
+            self._note_bases(cls)
         self._settle([*(module.tree for module in self.modules), *functions])
         # What nothing here builds or calls, code outside the project may, with any arguments. Entry points go first,
         # so that whatever they turn out to call gets their arguments and no others.
         words = collections.Counter(map(syntax.last_name, [*self.every(ast.Name), *self.every(ast.Attribute)]))
-        classes = list(self.every(ast.ClassDef))
         for named in (False, True):
             for cls in classes:
                 if not any(cls in self.lineage(other) for other in self.instances) and named == (cls.name in words):
@@ -119,14 +126,16 @@ class Flow(Library):
             if node.optional_vars:
                 self._assign(node.optional_vars, set().union(*map(self.items, only(Box, entered))) or {UNKNOWN})
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            self.write(node, [self._define(node)])
+            self._define(node)
         elif isinstance(node, ast.ClassDef):
-            bases = (base.value if isinstance(base, ast.Subscript) else base for base in node.bases)
-            self.write(("bases", node), set().union(*map(self._evaluate, bases)))
-            self.write(node, [Class(node)])
+            self._note_bases(node)
             self._visit_all([*node.decorator_list, *node.body])
         else:
             self._visit_all(list(ast.iter_child_nodes(node)))
+
+    def _note_bases(self, cls: ast.ClassDef) -> None:
+        bases = (base.value if isinstance(base, ast.Subscript) else base for base in cls.bases)
+        self.write(("bases", cls), set().union(*map(self._evaluate, bases)))
 
     def _define(self, node: Function) -> Func:
         spec = node.args

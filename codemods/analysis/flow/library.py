@@ -166,8 +166,8 @@ class Library(Calls):
             return self._computed_attribute(path, arguments, site)
         if path in ("copy.deepcopy", "copy.copy"):
             return {self._copy(value, site) for value in first}
-        if path in ("dataclasses.asdict", "vars") and (fields := self._as_dict(first, site)):
-            return fields
+        if path in ("dataclasses.asdict", "vars"):
+            return self._as_dict(first, site)
         if is_launcher(path):
             passed = only(Box, arguments.get(1, "args"))
             columns = [{PLAIN}] * _LAUNCHERS[path.rpartition(".")[2]] + self.columns(passed)
@@ -233,7 +233,7 @@ class Library(Calls):
         return value
 
     def _as_dict(self, values: Values, site: ast.Call) -> Values:
-        instances = only(Instance, values)
+        instances = [instance for instance in only(Instance, values) if self.dataclass_fields(instance.cls)]
         for instance in instances:
             for name in self.dataclass_fields(instance.cls):
                 self.put(Box(site, "dict"), name, self.attribute(instance, name, site))

@@ -148,7 +148,7 @@ def _review_attribute(context: Context, node: ast.Attribute) -> None:
         _review_root_method(context, node, call)
     elif name == "module" and is_wrapper:
         _review_unwrapping(context, node)
-    elif name in _BUILDING and not is_wrapper:
+    elif not is_wrapper and (name in _BUILDING or _is_own_member(context, node)):
         return
     elif only(Method, values) or (is_wrapper and (name in _FAIRSCALE_HAS or name.startswith("_"))):
         context.review.doubt(held_back.MEMBER, node, f"`{name}` of a sharded model means something else in torch")
@@ -157,6 +157,12 @@ def _review_attribute(context: Context, node: ast.Attribute) -> None:
     elif is_wrapper and syntax.function_of(node) in context.units.order.forward_code:
         if only(Func, values) or any(map(context.flow.is_module, values)):
             context.review.doubt(held_back.MEMBER, node, f"{quote(node)} reaches into a unit that may not be gathered")
+
+
+def _is_own_member(context: Context, node: ast.Attribute) -> bool:
+    """Until a module is wrapped itself, the units that it holds do not affect its own parameters and buffers."""
+    is_own = node.attr.startswith("register_") or any(isinstance(value, Made) for value in context.flow.of(node))
+    return is_own and not context.units.is_inside_unit(node.value)
 
 
 def _review_unwrapping(context: Context, node: ast.Attribute) -> None:

@@ -19,6 +19,7 @@ from codemods.analysis.flow.values import (
     layers,
     only,
 )  # fmt: skip
+from codemods.analysis.order import runs_before
 from codemods.analysis.outcomes import Target
 from codemods.analysis.review import Review, quote
 from codemods.analysis.sharding.options import Options
@@ -160,4 +161,17 @@ def inner_units_may_get_floats(units: Units) -> bool:
     attributes = (node for node in nodes if isinstance(node, ast.Attribute) and not syntax.is_annotation(node))
     constants = (value for module in units.members for value in only(Made, units.models.fields(module)))
     keeps_tensors = any(made.path.rpartition(".")[2] in _MAKES_FLOATS for made in constants)
-    return uses_autocast or keeps_tensors or any(node.attr in _MAKES_FLOATS for node in attributes)
+    places = units.order.places(call for call in nodes if isinstance(call, ast.Call) and _calls_module(units, call))
+    finals = units.models.forwards({core(root) for root in units.roots})
+
+    def may_reach_unit(node: ast.AST) -> bool:
+        """What the root's forward makes after its last call of a module, such as the loss, reaches no unit."""
+        function = syntax.function_of(node)
+        later = (place for place in places if syntax.function_of(place) is function)
+        return function not in finals or any(runs_before(node, place) for place in later)
+
+    return uses_autocast or keeps_tensors or any(n.attr in _MAKES_FLOATS and may_reach_unit(n) for n in attributes)
+
+
+def _calls_module(units: Units, call: ast.Call) -> bool:
+    return any(map(units.flow.is_module, units.flow.of(call.func)))
