@@ -36,7 +36,11 @@ class Fsdp1:
         self._unit = Unit(self.module, shards[0] if shards else None)
         self._unit.set_divisors(settings.predivide, settings.postdivide)
         self._frees_itself = False
-        self._sync = True
+        self._drop_view()
+
+    def _drop_view(self) -> None:
+        """torch's view of the shard goes unused, and closes a cycle that the collector cannot see."""
+        vars(self._stand_in).pop("whole_0", None)
 
     def lead(self, inner: Sequence[Any]) -> None:
         self._stand_in.inner = nn.ModuleList(engine.module for engine in inner)
@@ -47,24 +51,24 @@ class Fsdp1:
 
     def forward(self, body: Body) -> None:
         self._unit.forward(functools.partial(body, self._shards))
+        self._drop_view()
         if self._frees_itself and not self._unit.in_backward:
             self._unit.free()
 
     def set_sync(self, sync: bool) -> None:
-        self._sync = sync
         self._unit.set_sync(sync)
 
     def begin_backward(self) -> None:
         self._unit.rearm()
         if self._settings.offload and self._shards:
-            self._unit.add_to_offloaded_gradient()
+            self._unit.keep_offloaded_gradient()
 
     def end_backward(self) -> None:
         if self._shards:
             self._unit.reduce()
 
     def finish(self) -> None:
-        if self._shards and self._sync:
+        if self._shards:
             self._unit.restore_gradient()
 
     def free(self) -> None:

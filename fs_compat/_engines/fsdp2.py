@@ -11,6 +11,7 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
+from fs_compat._engines import differences
 from fs_compat._engines.protocol import Body, Settings, StandIn
 from fs_compat._torch import fsdp2 as insides
 
@@ -43,7 +44,7 @@ class _Parameter:
 
     def collect(self) -> None:
         """Move what autograd has computed to `unreduced`."""
-        if (gradient := self.whole.grad) is not None:
+        if self.whole is not None and (gradient := self.whole.grad) is not None:
             self.unreduced = gradient if self.unreduced is None else self.unreduced.add_(gradient)
             self.whole.grad = None
 
@@ -57,8 +58,11 @@ class _Parameter:
             self.unreduced, self._showed_unreduced = None, True
         elif isinstance(reduced := self.distributed.grad, DTensor):
             self.distributed.grad, gradient = None, reduced.to_local()
-            if self.had_gradient or gradient.any():  # Otherwise no rank used the parameter.
-                shard.grad = gradient if shard.grad is None else shard.grad.add_(gradient)
+            if not self.had_gradient:
+                if not gradient.any():  # No rank used the parameter.
+                    return
+                differences.branches_by_rank()
+            shard.grad = gradient if shard.grad is None else shard.grad.add_(gradient)
 
 
 class Fsdp2:

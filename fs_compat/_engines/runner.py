@@ -1,28 +1,25 @@
-"""Drive the engines of one model through forward and backward passes, in any order.
-
-[Note: when a call's backward is over]
-A call's backward begins when the gradient of one of its outputs is ready. It is over when all its parameters have
-their gradients. Frozen, unused and reentrantly checkpointed parameters give no such sign; but autograd works from the
-newest node to the oldest, so it is also over when the backward of a call that had ended before it begins.
-"""
+"""Drive one unit's engine, and put the gathered weights where its module expects them."""
 
 import enum
 import functools
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from fs_compat._engines import differences
 from fs_compat._engines.outputs import backward_starts
 from fs_compat._engines.protocol import Engine, Settings
 from fs_compat._engines.single import Single
-from fs_compat._messages import warn_once
 from fs_compat._shards.bundle import Bundle
-from fs_compat._torch.autograd import NO_PASS, after_this_pass, current_pass, next_node_number
+from fs_compat._torch.autograd import NO_PASS, current_pass, next_node_number
 from fs_compat._torch.recomputation import times_written
+
+if TYPE_CHECKING:
+    from fs_compat._engines.tree import Tree
 
 _clock = itertools.count()
 
@@ -48,7 +45,12 @@ def _engine_for(shards: Sequence[torch.nn.Parameter], settings: Settings, is_roo
     return Fsdp2(shards, settings)
 
 
-class _Call:
+def _call_if_alive(method: Callable[[], Any], tensor: torch.Tensor) -> None:
+    if (alive := method()) is not None:
+        alive(tensor)
+
+
+class Call:
     """One forward of a unit. The hooks on its outputs keep it alive."""
 
     def __init__(self, runner: "Runner") -> None:
@@ -73,9 +75,8 @@ class _Call:
             self.end = next(_clock)
         if not torch.is_grad_enabled():
             return ()
-        starts = backward_starts(self.result, first_node)
-        if starts:
-            self.awaited = runner.watch(wholes)
+        self.awaited = runner.watch(wholes)
+        if starts := backward_starts(self.result, first_node):
             runner.tree.pending.add(self)
             for tensor in starts:
                 tensor.register_hook(self._begin_backward)
@@ -95,8 +96,8 @@ class Runner:
         self.shards = [bundle.parameter for bundle in self.bundles]
         self.engine = _engine_for(self.shards, settings, is_root)
         self.state = TrainingState.IDLE
-        self.sync = True
-        self.call: _Call | None = None  # The one whose backward is under way.
+        self.sync, self.holds_unreduced = True, False
+        self.call: Call | None = None  # The one whose backward is under way.
         self.writes_when_gathered: list[int] | None = None  # None unless the unit has stayed gathered.
         self._addresses = [shard.data_ptr() for shard in self.shards]
         self._hooks: dict[int, RemovableHandle] = {}
@@ -110,8 +111,10 @@ class Runner:
             with torch.inference_mode(False), torch.no_grad():
                 return self.forward(torch.inference_mode()(function))
         if self.writes_when_gathered is not None and self.writes_when_gathered != self._writes():
-            self._free_outdated()
-        call, state, self.state = _Call(self), self.state, TrainingState.FORWARD
+            if self.settings.world_size > 1:
+                differences.outdated_parameters()
+            self.free()
+        call, state, self.state = Call(self), self.state, TrainingState.FORWARD
         self.tree.depth += 1
         try:
             self.engine.forward(functools.partial(call.run, function))
@@ -137,14 +140,6 @@ class Runner:
     def _writes(self) -> list[int]:
         return [times_written(shard) for shard in self.shards]
 
-    def _free_outdated(self) -> None:
-        if self.settings.world_size > 1:
-            warn_once(
-                "Parameters changed while a unit was still gathered from an earlier forward. fairscale went on "
-                "computing with the old values; fs_compat gathers the new ones, so results will differ."
-            )
-        self.free()
-
     def bind(self, weights: Sequence[Sequence[torch.Tensor]]) -> None:
         for bundle, views in zip(self.bundles, weights, strict=True):
             bundle.bind(views)
@@ -168,7 +163,9 @@ class Runner:
         trained = [whole for whole in wholes if whole.requires_grad]
         for whole in trained:
             if id(whole) not in self._hooks:
-                self._hooks[id(whole)] = whole.register_post_accumulate_grad_hook(self._gradient_arrived)
+                # A cycle through a tensor's hooks would never be collected.
+                hook = functools.partial(_call_if_alive, weakref.WeakMethod(self._gradient_arrived))
+                self._hooks[id(whole)] = whole.register_post_accumulate_grad_hook(hook)
         return len(trained)
 
     def _gradient_arrived(self, whole: torch.Tensor) -> None:
@@ -176,13 +173,16 @@ class Runner:
             self._arrived += call.backward_pass == current_pass()
             if self._arrived == call.awaited:
                 self.tree.end_backward(call)
-        elif self not in self.tree.touched and not isinstance(self.engine, Single):
+        elif self not in self.tree.touched and not self._is_shards_own_gradient(whole):
             raise RuntimeError(
                 "A gradient reached an FSDP unit's parameters without passing through anything that the unit returned. "
                 "Return the tensors that the loss needs from the unit's forward."
             )
 
-    def begin_backward(self, call: _Call) -> None:
+    def _is_shards_own_gradient(self, whole: Any) -> bool:
+        return whole.grad is None or (whole.grad.shape == whole.shape and any(whole is s for s in self.shards))
+
+    def begin_backward(self, call: Call) -> None:
         if self.call is not call:
             self.call, self._arrived, self.state = call, 0, TrainingState.BACKWARD_PRE
             self.bind(call.weights)  # For a checkpoint inside the unit.
@@ -199,89 +199,3 @@ class Runner:
         self.engine.stop()
         for bundle in self.bundles:
             bundle.refresh()
-
-
-class Tree:
-    """The runners under one root. The first is the root's."""
-
-    def __init__(self, units: Sequence[tuple[Sequence[Bundle], Settings]]) -> None:
-        self.runners = [Runner(self, *unit, is_root=index == 0) for index, unit in enumerate(units)]
-        self.depth = 0  # of forward calls
-        self.stopped = False
-        self.pending: weakref.WeakSet[_Call] = weakref.WeakSet()  # Calls whose backward may yet come.
-        self.touched: dict[Runner, None] = {}  # by the present backward pass
-        self._passes: list[int] = []
-        self._open: list[_Call] = []
-        self._unreduced: dict[Runner, None] = {}
-        root, led = self.runners[0], []
-        for runner in self.runners[1:]:
-            if type(runner.engine) is type(root.engine) and runner.settings.device == root.settings.device:
-                led.append(runner.engine)
-            else:
-                runner.engine.lead([])
-        root.engine.lead(led)
-
-    @property
-    def is_running(self) -> bool:
-        return self.depth > 0 or (bool(self._passes) and current_pass() != NO_PASS)
-
-    @property
-    def was_interrupted(self) -> bool:
-        """Whether an error ended a backward pass."""
-        return bool(self._passes) and not self.is_running
-
-    def begin_backward(self, call: _Call) -> None:
-        if self.stopped:
-            raise RuntimeError(
-                "This backward belongs to a forward from before the FSDP model was moved, cast or reconfigured. "
-                "Run the forward again."
-            )
-        backward_pass = call.backward_pass = current_pass()
-        if backward_pass not in self._passes:
-            self._passes.append(backward_pass)
-            after_this_pass(functools.partial(self._end_pass, backward_pass))
-        # See [Note: when a call's backward is over].
-        for later in [c for c in self._open if c.start > call.end and c.backward_pass == backward_pass]:
-            self.end_backward(later)
-        if call not in self._open:
-            self._open.append(call)
-            self.pending.discard(call)
-            self.touched[call.runner] = None
-        call.runner.begin_backward(call)
-
-    def end_backward(self, call: _Call) -> None:
-        self._open.remove(call)
-        call.runner.end_backward()
-
-    def _end_pass(self, backward_pass: int) -> None:
-        for call in sorted((c for c in self._open if c.backward_pass == backward_pass), key=lambda c: -c.start):
-            self.end_backward(call)
-        if backward_pass != self._passes[0]:
-            return
-        for runner in self._unreduced:
-            if runner.sync and runner not in self.touched:  # It ran under no_sync(), and was skipped in this pass.
-                self.touched[runner] = None
-                runner.engine.begin_backward()
-        for runner in self.touched:
-            runner.engine.end_backward()
-        after_this_pass(self._finish)  # Queued now, it comes after torch's own last step.
-
-    def _finish(self) -> None:
-        for runner in self.touched:
-            runner.engine.finish()
-            runner.state = TrainingState.IDLE
-            if runner.sync:
-                self._unreduced.pop(runner, None)
-            else:
-                self._unreduced[runner] = None
-        for runner in self.runners:
-            if runner.sync:
-                runner.free()  # The optimizer is about to change the shards.
-        self.touched.clear()
-        self._passes.clear()
-
-    def stop(self) -> None:
-        if not self.stopped:
-            self.stopped = True
-            for runner in self.runners:
-                runner.stop()

@@ -29,13 +29,15 @@ class Unit:
         self.root = self
         self._handle: Any = state._handle
         self._shard: Any = shard
+        self._earlier: list[Any] = []
+        self._reduced = False
         if shard is not None:
             require_attributes(self._handle, _HANDLE_NAMES)
             require_attributes(self._handle.flat_param, ["_post_backward_called", "_unpadded_unsharded_size"])
             attributes = vars(self._handle.flat_param)
             self._lent = {*attributes, *_FlatParameter.__annotations__} - {"_saved_grad_shard"}
             vars(shard).update(attributes)
-            self._handle.flat_param = state.params[0] = state.module._parameters["_flat_param"] = shard  # type: ignore[assignment,call-overload]
+            self._handle.flat_param = self.state.params[0] = self.state.module._parameters["_flat_param"] = shard
 
     def disown(self) -> None:
         if self._handle:
@@ -49,7 +51,7 @@ class Unit:
         self.state._sync_gradients = sync
 
     def forward(self, body: object) -> None:
-        """torch hooks the gradient once for each step, which misses a second backward. `reduce` takes the hook's place."""
+        """Keep torch from hooking the gradient, which it does once a step, missing a second backward. See `reduce`."""
         if not self._handle:
             self.state(body)
             return
@@ -71,11 +73,13 @@ class Unit:
             self._handle._ran_pre_backward_hook = False
             self._handle._needs_pre_backward_unshard = True
 
-    def add_to_offloaded_gradient(self) -> None:
-        """torch would overwrite a gradient that it has moved to the CPU."""
-        shard = self._shard
-        if shard.grad is not None and shard.grad.is_cpu and not hasattr(shard, "_saved_grad_shard"):
-            shard._saved_grad_shard = shard.grad.to(self._handle.device)
+    def keep_offloaded_gradient(self) -> None:
+        """torch overwrites an offloaded gradient, and shows the last one again after a pass that gave none."""
+        shard, gradient = self._shard, self._shard.grad
+        if not self._earlier:
+            self._earlier.append(gradient)
+        if gradient is not None and gradient.shape == shard._sharded_size and not hasattr(shard, "_saved_grad_shard"):
+            shard._saved_grad_shard = gradient.to(self._handle.device, copy=True)
 
     def reduce(self) -> None:
         shard = self._shard
@@ -83,6 +87,7 @@ class Unit:
             self.state.training_state = _State.FORWARD_BACKWARD
             self._handle._training_state = _HandleState.BACKWARD_PRE
             _reduce_and_reshard(self.state, self._handle, shard)
+            self._reduced = True
         elif self.in_backward and not shard.requires_grad:
             _reshard_frozen(self.state, self._handle)
         if shard.requires_grad and hasattr(shard, "_saved_grad_shard"):
@@ -90,8 +95,12 @@ class Unit:
 
     def restore_gradient(self) -> None:
         """torch sets a gradient aside during backward, and does not hand it back to a frozen shard."""
-        if (gradient := vars(self._shard).pop("_saved_grad_shard", None)) is not None:
-            self._shard.grad = gradient.to(self._shard.device)
+        if self.state._sync_gradients:
+            if (gradient := vars(self._shard).pop("_saved_grad_shard", None)) is not None:
+                self._shard.grad = gradient.to(self._shard.device)
+            elif self._earlier and not self._reduced:
+                self._shard.grad = self._earlier[0]
+        self._earlier, self._reduced = [], False
 
     def free(self) -> None:
         if self._handle and not self._handle.needs_unshard():

@@ -39,8 +39,9 @@ def gather_state(root: "Unit", optimizer: torch.optim.Optimizer) -> dict[str, An
     else:  # An optimizer with master copies of the shards, as for float16.
         shards = _matching(root, lambda found: len(found) == len(parameters), f"{len(parameters)} parameters")
     local, ids = optimizer.state_dict(), _global_ids(shards)
+    stateful = local.pop("state")
     state: dict[int, dict[str, Any]] = {}
-    for local_id, entry in sorted(local["state"].items()):
+    for local_id, entry in sorted(stateful.items()):
         columns = {name: _gather_value(*shards[local_id], name, value, root.rank == 0) for name, value in entry.items()}
         if root.rank == 0:
             for index, global_id in enumerate(ids[local_id]):
@@ -50,10 +51,10 @@ def gather_state(root: "Unit", optimizer: torch.optim.Optimizer) -> dict[str, An
     groups = [{**group, "params": [i for j in group["params"] for i in ids[j]]} for group in local["param_groups"]]
     return {
         **local,
-        "state": state,
         "param_groups": copy.deepcopy(groups),
-        "param_id_map": {i: j if j in local["state"] else None for j, members in enumerate(ids) for i in members},
-        "uncollected_local_ids": [j for j in sorted(local["state"]) if shards[j][0].no_broadcast_optim_state],
+        "state": state,
+        "param_id_map": {i: j if j in stateful else None for j, members in enumerate(ids) for i in members},
+        "uncollected_local_ids": [j for j in sorted(stateful) if shards[j][0].no_broadcast_optim_state],
     }
 
 
@@ -69,7 +70,7 @@ def _gather_value(unit: "Unit", bundle: Bundle, name: str, value: Any, keep: boo
         return [[each.clone() for each in values.cpu()]] * len(bundle.shapes)
     if value.shape != bundle.parameter.shape:
         raise ValueError(
-            f"The optimizer's {name!r} has shape {tuple(value.shape)}, not that of its shard, so it cannot be gathered. "
+            f"The optimizer's {name!r} has shape {tuple(value.shape)}, unlike its shard, and cannot be gathered. "
             "Save optimizer.state_dict() on each rank instead."
         )
     if bundle.is_split:
@@ -132,7 +133,5 @@ def _shard_value(unit: "Unit", bundle: Bundle, name: str, values: Sequence[Any])
         return first
     whole = torch.cat([value.reshape(-1) for value in values])
     if whole.numel() != bundle.numel:
-        raise AssertionError(
-            f"The optimizer state has {whole.numel()} elements where the model has {bundle.numel}. It is another model's."
-        )
+        raise AssertionError(f"The optimizer state has {whole.numel()} elements where the model has {bundle.numel}")
     return shard_of(whole, unit.rank, unit.world_size) if bundle.is_split else whole.view(bundle.whole_shape)

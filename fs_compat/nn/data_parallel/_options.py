@@ -123,7 +123,7 @@ def settings_of(unit: "Unit") -> Settings:
         warn_once("This offloaded unit computes on the CPU. To use the GPU, pass compute_device or an NCCL group.")
     if unit.mixed_precision and dtype not in (None, torch.float32):
         raise AssertionError(
-            f"mixed_precision=True keeps float32 weights, but the model was cast to {dtype}. Drop the option, or the cast."
+            f"mixed_precision=True keeps float32 weights, but they are now {dtype}. Drop the option, or the cast."
         )
     casts = dtype is not None and unit.compute_dtype != dtype
     if casts and not (unit.mixed_precision or unit.move_params_to_cpu):

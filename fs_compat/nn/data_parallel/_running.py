@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fs_compat._engines.protocol import Settings
-from fs_compat._engines.runner import Runner, Tree
+from fs_compat._engines.runner import Runner
+from fs_compat._engines.tree import Tree
 from fs_compat._messages import warn_once
 from fs_compat._torch.modules import own_buffers, own_parameters
 from fs_compat.internal.containers import apply_to_tensors
@@ -63,7 +64,9 @@ def _is_outdated(unit: "Unit", model: Model, runner: Runner) -> bool:
 
 @torch.inference_mode(False)
 def _start(root: "Unit") -> None:
-    root._lazy_init()
+    if root._is_root is not False:
+        root._reset_lazy_init()
+        root._lazy_init()
     everyone = root._units()
     inside, units, guests = set(everyone), [], []
     for unit in everyone:

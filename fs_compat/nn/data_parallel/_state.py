@@ -96,7 +96,7 @@ def check_shards(unit: "Unit", state: Mapping[str, Any], prefix: str) -> None:
             raise RuntimeError(
                 f"{key!r} has shape {tuple(tensor.shape)}, but at world size {unit.world_size} its shard has shape "
                 f"{tuple(bundle.parameter.shape)}. The file was saved at another world size, or from another model. "
-                "Merge the ranks' files with `fs-migrate convert` or consolidate_shard_weights, and use load_state_dict."
+                "Merge the files with `fs-migrate convert` or consolidate_shard_weights, then use load_state_dict."
             )
 
 

@@ -169,8 +169,6 @@ class Unit(Wrapper):
 
     def _live_runner(self) -> Runner | None:
         runner = self._runner
-        if runner is not None and runner.tree.was_interrupted:
-            runner.tree.stop()
         return None if runner is None or runner.tree.stopped else runner
 
     def _named_units(self) -> list[tuple[str, "Unit"]]:

@@ -119,7 +119,7 @@ class FullyShardedDataParallel(Unit):
         self._require_idle_root("clip_grad_norm_")
         if not self.children_share_process_group:
             raise NotImplementedError(
-                "clip_grad_norm_ needs all units on one process group. Sum the groups' norms yourself, or clip by value."
+                "clip_grad_norm_ needs all units on one process group. Compute the norm yourself, or clip by value."
             )
         parameters, power = self.params_with_grad, float(norm_type)
         # The order of these sums is fairscale's, so that the last bits are too.

@@ -1,0 +1,44 @@
+"""Where fairscale trained wrongly without an error. fs_compat is right, and says that results will differ."""
+
+from collections.abc import Sequence
+
+import torch
+
+from fs_compat._engines.protocol import Settings
+from fs_compat._messages import warn_once
+
+
+def _warn(difference: str) -> None:
+    warn_once(f"{difference} Results will differ from fairscale's.")
+
+
+def outdated_parameters() -> None:
+    _warn(
+        "Parameters changed while a unit was still gathered from an earlier forward. "
+        "fairscale went on computing with the old values; fs_compat gathers the new ones."
+    )
+
+
+def branches_by_rank() -> None:
+    _warn(
+        "The ranks used different parameters of a unit that is not flattened. "
+        "fairscale mixed up their gradients; fs_compat averages each with zeros from the other ranks."
+    )
+
+
+def check_before_backward(shards: Sequence[torch.Tensor], settings: Settings) -> None:
+    if settings.world_size == 1 and settings.divisor != 1 and settings.compute_dtype is None:
+        _warn(
+            "On one rank fairscale applied its gradient divide factors once more at every step; fs_compat does so once."
+        )
+    for shard in shards:
+        if (gradient := shard.grad) is None:
+            continue
+        if settings.world_size > 1 and not shard.requires_grad:
+            _warn(
+                "A frozen unit still has a gradient from before. fairscale hid it from zero_grad() "
+                "and added it to the next one; fs_compat leaves it in `.grad`."
+            )
+        # A glance is enough to tell a gradient from one that was zeroed.
+        if settings.offload and gradient.is_cpu and gradient.flatten()[:4096].any():
+            _warn("With offloaded parameters fairscale kept only the last backward's gradient; fs_compat adds them up.")
