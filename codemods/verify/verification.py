@@ -233,7 +233,7 @@ def _what_did_not_run(original: Run, rewrite: Run) -> list[str]:
         }[run.exit["ending"]]
         missed.append(f"The rest of the script: after step {run.job['steps']} the {run.side} {why}.")
     if places := rewrite.unreached():
-        missed.append(f"Changed code that did not run: {'; '.join(places)}.")
+        missed.append(f"Rewritten code that did not run: {'; '.join(places)}.")
     return missed
 
 

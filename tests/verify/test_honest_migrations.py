@@ -65,6 +65,13 @@ def checkpoint(module):
     assert prove(*both(train, old, edited(old, "fairscale", "fs_compat"))).verdict is Verdict.IDENTICAL
 
 
+def test_a_frozen_unit(prove):
+    frozen = "self.stem = shard(nn.Linear(7, 12).requires_grad_(False), DTYPE)"
+    result = prove(*both(edited(TRAIN, "self.stem = nn.Linear(7, 12)", frozen)))
+    assert_passes(result)
+    assert names(result, "weights") == NAMES
+
+
 def test_the_same_arithmetic_is_identical(prove):
     result = prove(*both(edited(TRAIN, "    clip(model, 0.5)\n", ""), new=FSDP1))
     assert result.verdict is Verdict.IDENTICAL

@@ -202,7 +202,7 @@ def test_changed_code_that_never_ran_is_listed(prove):
     result = prove(old | {"other.py": "import fairscale"}, new | {"other.py": ""})
     assert_passes(result)
     assert result.not_compared == [
-        "Changed code that did not run: library.py:3; 1 file that the script does not import (other.py)."
+        "Rewritten code that did not run: library.py:3; 1 file that the script does not import (other.py)."
     ]
 
 

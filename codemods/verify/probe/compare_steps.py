@@ -92,6 +92,8 @@ class Steps:
                 elif math.prod(old[name]["shape"]) != math.prod(new[name]["shape"]):
                     shapes = f"{old[name]['shape']} in the original, and {new[name]['shape']} in the rewrite"
                     self._obstacles[f"{name} has shape {shapes}."] = None
+                elif field in ("start", "weights") and any(side[name]["values"] is None for side in (old, new)):
+                    self._obstacles[f"The weights of {name} could not be read."] = None
                 else:
                     matched[name] = None
         return list(matched)

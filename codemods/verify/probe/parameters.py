@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 from . import torch_private
 from .patching import Function, around
-from .pieces import Piece, piece_of, ranks_of
+from .pieces import Piece, has_data, piece_of, ranks_of
 from .torch_private import FlatSlice
 
 WRAPPED_ATTRIBUTES = {*torch_private.WRAPPED_ATTRIBUTES, "_fpw_module"}
@@ -120,11 +120,14 @@ def whole_slot(parameter: torch.Tensor) -> Slot:
 def _sliced_slot(part: FlatSlice, group: list[int]) -> Slot:
     def piece(tensor: torch.Tensor | None) -> Piece:
         # Between the steps of gradient accumulation a gradient is whole and not yet reduced, which says nothing.
-        is_shard = tensor is not None and tensor.numel() == part.holder_size and tensor.untyped_storage().size()
-        values = tensor.detach().reshape(-1)[part.within_holder] if tensor is not None and is_shard else None
+        values = None
+        if tensor is not None and tensor.numel() == part.holder_size and has_data(tensor):
+            values = tensor.detach().reshape(-1)[part.within_holder]
         return Piece(shape=list(part.shape), group=group, corner=[part.start], values=values)
 
-    return Slot(part.holder, piece(part.holder), piece(part.holder.grad))
+    # fairscale leaves a frozen unit's parameter pointing at the gathered weights, or at none.
+    weights = getattr(part.holder, "_fp32_shard", torch_private.resting_shard(part.holder))
+    return Slot(part.holder, piece(weights), piece(part.holder.grad))
 
 
 def _flat_slices(module: Any) -> Iterator[tuple[FlatSlice, list[int]]]:

@@ -23,11 +23,19 @@ def ranks_of(group: Any) -> list[int]:
     return dist.get_process_group_ranks(group) if isinstance(group, dist.ProcessGroup) and group.size() > 1 else []
 
 
+def has_data(tensor: torch.Tensor) -> bool:
+    """FSDP frees the storage of tensors that live on, and reading one would crash the process."""
+    return not tensor.is_meta and (tensor.untyped_storage().size() > 0 or not tensor.numel())
+
+
 def piece_of(tensor: torch.Tensor) -> Piece:
     """A plain tensor or a DTensor as a piece that shares its memory."""
     tensor = tensor.detach()
     if not isinstance(tensor, DTensor):
-        return Piece(shape=list(tensor.shape), group=[], corner=[0], values=tensor.to_dense().reshape(-1))
+        whole = tensor.to_dense()
+        return Piece(
+            shape=list(whole.shape), group=[], corner=[0], values=whole.reshape(-1) if has_data(whole) else None
+        )
     place = tensor.device_mesh.get_coordinate() or ()
     across = tuple(at if how.is_replicate() else slice(None) for at, how in zip(place, tensor.placements, strict=True))
     group = tensor.device_mesh.mesh[across].flatten().tolist()

@@ -10,7 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .parameters import WRAPPED_ATTRIBUTES, Model
-from .pieces import piece_of
+from .pieces import has_data, piece_of
 
 OPTIMIZER = "optimizer state"
 SHARDS = "per-rank weights"
@@ -72,8 +72,7 @@ def _parts(value: Any) -> Mapping[Any, Any] | None:
 def _leaf(value: Any, copy: str) -> Any:
     if isinstance(value, torch.Tensor):
         local = value.detach().to_local() if isinstance(value, DTensor) else value.detach().to_dense()  # type: ignore[attr-defined]
-        is_readable = not local.is_meta and (local.untyped_storage().size() or not local.numel())
-        return local.clone() if is_readable else "a tensor with no data"
+        return local.clone() if has_data(local) else "a tensor with no data"
     if type(value).__module__ == "numpy" and getattr(getattr(value, "dtype", None), "kind", "O") in "biuf":
         return torch.tensor(value.tolist(), dtype=torch.float64) if value.ndim else value.item()
     if value is None or type(value) in (bool, int, float):

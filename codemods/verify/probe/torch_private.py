@@ -43,6 +43,11 @@ def fsdp1_slices(unit: Any) -> Iterator[FlatSlice]:
         yield FlatSlice(owners, flat._shapes[index], shard.intra_param_start_idx or 0, *place)
 
 
+def resting_shard(holder: torch.Tensor) -> torch.Tensor:
+    """FSDP1's own shard, even while the flat parameter is gathered."""
+    return getattr(holder, "_local_shard", holder)
+
+
 def dtensor_corner(tensor: Any) -> tuple[int, ...]:
     """Where this rank's part of a DTensor starts, in each dimension."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
