@@ -32,6 +32,7 @@ PROJECTS = {
     "transformers": "4.30.2",
 }
 TARGETS = ["compat", "fsdp1", "fsdp2"]
+PATIENCE_SECONDS = 300
 
 Tree = dict[str, bytes]
 
@@ -58,7 +59,7 @@ def read_tree(root: Path) -> Tree:
 
 def migrate(root: Path, target: str) -> dict[str, Any]:
     command = [sys.executable, "-m", "codemods", "--target", target, "--output-format", "json", "."]
-    done = subprocess.run(command, cwd=root, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
     if done.stderr or done.returncode not in (0, 1, 2):
         raise RuntimeError(f"fs-migrate crashed with exit code {done.returncode}:\n{done.stderr}")
     report: dict[str, Any] = json.loads(done.stdout)

@@ -49,6 +49,10 @@ class Masks:
         pattern = rf"if {self._stem}\d+\(\):\n|{self._stem}\d+\(\n*\)(; )?"
         return re.sub(pattern, lambda match: self.hidden.get(match[0], match[0]), text)
 
+    def shows_python(self, masked_line: str) -> bool:
+        """Whether only a prefix such as `%time` is hidden."""
+        return bool(re.search(rf"{self._stem}\d+\(\); ", masked_line))
+
     def _mask_line(self, line: str) -> str | None:
         assigned = _ASSIGNED.match(line)
         target, magic = line[: assigned.end() if assigned else 0], line[assigned.end() if assigned else 0 :]

@@ -62,6 +62,12 @@ class Notebook:
         row = max(row - (len(masked) - len(lines)), 0)
         return Location(self._path, row + 1, column + 1, lines[row], cell.number)
 
+    def magics_of(self, cell: Cell) -> list[str]:
+        """The cell's lines, with those that the analysis sees as Python left empty."""
+        lines = cell.code.split("\n")
+        pairs = zip(lines, cell.masked.split("\n")[-len(lines) :], strict=True)
+        return ["" if line == masked or self.masks.shows_python(masked) else line for line, masked in pairs]
+
     def render(self, edits: Sequence[Edit]) -> str:
         if not edits:
             return self._raw

@@ -26,7 +26,7 @@ class Terminal(io.StringIO):
 def test_the_summary_says_what_changed_and_ends_with_the_next_step(project, run):
     project({"a.py": IMPORT, ".venv/b.py": IMPORT})
     lines = run(*COMPAT, "--check", ".").out.splitlines()
-    assert lines[0].startswith(".venv: FS020 note: skipped: a virtual environment")
+    assert ".venv: FS020 note: skipped: a virtual environment or installed packages" in lines
     assert lines[-5:] == [
         "Would rewrite 1 file (1 Python file checked):",
         "  a.py",

@@ -104,13 +104,18 @@ def _read(path: Path) -> Source | None:
 
 def _lines(source: Source, *, magics_only: bool) -> Iterator[tuple[Location, str]]:
     """Each line and its text without a comment."""
-    cells = source.notebook.cells if source.notebook else []
-    parts = [(cell.number, cell.code, cell.masked) for cell in cells] if source.notebook else [(None, source.text, "")]
-    for cell, text, masked in parts:
-        python = set(masked.split("\n")) if magics_only else set()
-        for number, line in enumerate(text.split("\n"), start=1):
-            if line not in python and not IGNORE_COMMENT.search(line):
-                yield Location(source.path, number, 1, line, cell), _COMMENT.sub("", line)
+    parts: list[tuple[int | None, list[str], list[str]]] = []
+    if notebook := source.notebook:
+        for cell in notebook.cells:
+            lines = cell.code.split("\n")
+            parts.append((cell.number, lines, notebook.magics_of(cell) if magics_only else lines))
+    else:
+        lines = source.text.split("\n")
+        parts.append((None, lines, lines))
+    for number, lines, wanted in parts:
+        for row, (line, text) in enumerate(zip(lines, wanted, strict=True), start=1):
+            if text and not IGNORE_COMMENT.search(line):
+                yield Location(source.path, row, 1, line, number), _COMMENT.sub("", text)
 
 
 def _at(place: Location, match: re.Match[str]) -> Location:

@@ -102,7 +102,9 @@ def _update(
         new = manifest.with_compat(requirement, keep_fairscale=needs.fairscale) if requirement and may_write else None
         what = requirement.line if requirement else "fs-compat @ git+URL"
         where = "beside fairscale, which is still needed" if needs.fairscale else "in place of fairscale"
-        problems = [Finding(codes.ADD_REQUIREMENT, place, f"the code imports fs_compat: add `{what}` {where}")]
+        why = "it does not fit here as it is" if may_write else "this file was not among the given paths"
+        message = f"the code imports fs_compat: add `{what}` {where}" + (f" ({why})" if requirement else "")
+        problems = [Finding(codes.ADD_REQUIREMENT, place, message)]
     elif needs.fairscale:
         return []
     elif may_write:
