@@ -64,9 +64,9 @@ class _Checkpointing:
         review = Review()
         for site in self._sites:
             review_recomputation(self._models, site, review)
-            for item in site.keywords if site in self._models.calls_of(*NAMES) else ():
-                if item.arg not in (None, "module", "offload_to_cpu"):
-                    review.refuse(held_back.OPTIONS, item, f"torch has no `{item.arg}`")
+        for keyword in (keyword for call in self._models.calls_of(*NAMES) for keyword in call.keywords):
+            if keyword.arg not in (None, "module", "offload_to_cpu"):
+                review.refuse(held_back.OPTIONS, keyword, f"torch has no `{keyword.arg}`")
         for node, _, reason in self._escapes.of(lambda value, _: value == Legacy(*NAMES), lambda *_: False):
             review.doubt(held_back.ESCAPES, node, f"`checkpoint_wrapper` {reason}")
         for call in self._calls:

@@ -44,7 +44,8 @@ class Escapes:
         if not isinstance(value, Box | Instance | Made) or self._models.is_network(value):
             return {value}
         if value not in self._contents:
-            queue = list(found := {value})
+            found: Values = {value}
+            queue = list(found)
             for each in queue:
                 if not self._models.is_network(each):
                     held = self._flow.get(each) if isinstance(each, Box) else self._models.fields(each)

@@ -109,6 +109,16 @@ class Models:
             elif isinstance(value, Instance):
                 yield from ((base, value.cls) for base in self.flow.outside_bases(value.cls))
 
+    def has_parameters(self, value: Value) -> bool:
+        if isinstance(value, Made) and vocabulary.is_parameter(value.path):
+            return True
+        parts = self.tree(value) if self.flow.is_module(value) else set()
+        layers = [path for path, _ in self.layer_paths(parts) if vocabulary.torch_layer(path) != "Module"]
+        layers = [path for path in layers if vocabulary.torch_layer(path) not in vocabulary.MODULE_CONTAINERS]
+        fields: Values = set().union(*map(self.fields, parts))
+        has_own = any(vocabulary.is_parameter(made.path) for made in only(Made, fields))
+        return has_own or not all(map(vocabulary.has_no_parameters, layers))
+
     def unseen(self, site: ast.Call) -> Iterator[tuple[ast.AST, str]]:
         """The modules wrapped at `site`, or run by them, whose code the project does not hold."""
         wrapped = self.wrapped_by(site)

@@ -1,4 +1,4 @@
-"""What becomes of each import, each use of the name `fairscale` and each string, once every feature has a destination."""
+"""What becomes of each import, each use of the name `fairscale` and each string, given the features' destinations."""
 
 import ast
 import collections

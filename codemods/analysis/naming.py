@@ -4,7 +4,7 @@ import ast
 
 from codemods.analysis import reaching, syntax
 from codemods.analysis.changes import DropExport
-from codemods.analysis.references import LegacyImport, Reference
+from codemods.analysis.references import LegacyImport, Reference, is_ignored
 from codemods.analysis.review import Review, quote
 from codemods.analysis.staying import Staying
 from codemods.analysis.strings import Use
@@ -37,9 +37,9 @@ def review_names(
         if is_module and not syntax.is_tested(reference.node) and not syntax.assigned_to(reference.node):
             review.refuse(held_back.DYNAMIC_NAME, reference.node, f"the module {quote(reference.node)} is passed on")
     for mention in usage.mentions:
-        if mention.use in (Use.IMPORT, Use.UNCERTAIN) and mention.symbol and mention.feature in (feature, None):
-            if mention.path or mention.use is Use.IMPORT:
-                review.refuse(held_back.DYNAMIC_NAME, mention.node, f"{quote(mention.node)} is looked up at run time")
+        is_lookup = mention.use is Use.IMPORT or (mention.use is Use.UNCERTAIN and mention.path)
+        if is_lookup and mention.symbol and mention.feature in (feature, None) and not is_ignored(mention.node):
+            review.refuse(held_back.DYNAMIC_NAME, mention.node, f"{quote(mention.node)} is looked up at run time")
     return review
 
 

@@ -11,8 +11,10 @@ from codemods.analysis.models import Models
 from codemods.analysis.order import holds, statements_before
 
 _RANK = re.compile(r"(?i)(.*_)?rank(_.*)?|process_index|gpu")
-_LEADER = re.compile(r"(?i)_?(is_)?((local|world|global)_)?((main|master|primary|chief)(_proc(ess)?|_rank)|zero|rank_?(0|zero))"
-                     r"|_?is_(main|master|primary|chief|leader)|master")  # fmt: skip
+_LEADER = re.compile(
+    r"(?i)_?(is_)?((local|world|global)_)?((main|master|primary|chief)(_proc(ess)?|_rank)|zero|rank_?(0|zero))"
+    r"|_?is_(main|master|primary|chief|leader)|master"
+)
 _DECORATOR = re.compile(r"(?i).*(rank_?(0|zero)|master|main(_process)?|primary)_only|(only_)?on_(main|master|rank).*")
 
 

@@ -2,11 +2,13 @@
 
 import ast
 from collections.abc import Iterator
+from pathlib import Path
 
 from codemods.analysis import checkpointing, sharded_optimizer, sharding, syntax
-from codemods.analysis.changes import Change, Todo
+from codemods.analysis.changes import Change, Member, Todo
 from codemods.analysis.flow import library
 from codemods.analysis.flow.evaluator import Flow
+from codemods.analysis.flow.heap import TooTangledError
 from codemods.analysis.flow.values import Box, Legacy, only
 from codemods.analysis.models import Models
 from codemods.analysis.naming import review_names
@@ -26,6 +28,7 @@ _KNOWN_NAMES = {
 }
 # Up to this many files, values are followed for the sake of advice even if the names alone hold everything back.
 _SMALL_GROUP = 100
+_MOST_BYTES = 5 * 2**20
 _MOST_REASONS = 10
 _OLDEST_TORCH = (2, 8)
 
@@ -40,12 +43,18 @@ class PlainTorch:
         self.minimum_torch: tuple[int, int] | None = None
         self._usage, self._staying, self._target, self._unsafe = usage, staying, target, unsafe
         self._sharding_needs = _OLDEST_TORCH
+        self._followed: list[Path] = []
         self._other_target: Target | None = None  # One that would get the sharding through.
 
         candidates = [f for f in _KNOWN_NAMES if f in usage.features and f not in staying.features]
         reviews = {feature: self._review_names(feature) for feature in candidates}
         if candidates and (len(usage.paths) <= _SMALL_GROUP or any(not r.hazards for r in reviews.values())):
-            reviews = self._review_with_values(candidates)
+            try:
+                reviews = self._review_with_values(candidates)
+            except TooTangledError:
+                for feature, review in reviews.items():
+                    place = next(place for place in usage.places if place.feature is feature)
+                    review.refuse(held_back.TOO_LARGE, place.node, "the code joined to this is too much to follow")
         for feature, review in reviews.items():
             self._conclude(feature, review)
 
@@ -57,7 +66,10 @@ class PlainTorch:
 
     def _review_with_values(self, candidates: list[Feature]) -> dict[Feature, Review]:
         project = self._usage.project
-        flow = Flow(project, project.load_all(self._usage.paths), self._usage.references)
+        self._followed = project.running_with(place.file for place in self._usage.places)
+        if sum(path.stat().st_size for path in self._followed if path not in project.failures) > _MOST_BYTES:
+            raise TooTangledError
+        flow = Flow(project, project.load_all(self._followed), self._usage.references)
         broken = list(_never_worked(flow))
         self.findings += [remark.finding() for remark in in_order(broken)]
         dead = {syntax.function_of(remark.node) for remark in broken} & flow.uncalled
@@ -94,8 +106,12 @@ class PlainTorch:
         for change in more.changes:
             if not self._staying.may_edit(change.node):
                 review.refuse(held_back.ESCAPES, change.node, "this would have to change, and may not")
+            elif isinstance(change, Member):
+                users = self._usage.project.importers[syntax.module_of(change.node).path].difference(self._followed)
+                for path in users:
+                    review.doubt(held_back.ESCAPES, change.node, f"{path.name} may bring other objects here")
         if more.changes:
-            for path in self._usage.project.failures.keys() & set(self._usage.paths):
+            for path in self._usage.project.failures.keys() & set(self._followed):
                 review.doubt(held_back.ESCAPES, more.changes[0].node, f"{path.name} may use this, and cannot be read")
 
     def _review_sharding(self, models: Models, references: list[Reference], by_name: Review) -> Review:
@@ -123,7 +139,11 @@ class PlainTorch:
             self.features.append(feature)
             self.changes += [
                 *review.changes,
-                *(Todo(hazard.node, hazard.message) for hazard in hazards if self._staying.may_edit(hazard.node)),
+                *(
+                    Todo(hazard.node, f"{hazard.kind.name}; see `fs-migrate explain {hazard.kind.code}`")
+                    for hazard in hazards
+                    if self._staying.may_edit(hazard.node)
+                ),
             ]
             self.findings += [hazard.finding(" (rewritten anyway, and marked TODO)") for hazard in hazards]
             self.findings += [note.finding() for note in in_order(review.notes)]

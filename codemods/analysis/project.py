@@ -16,6 +16,7 @@ from codemods.files.source import SourceError, read_source
 from codemods.files.text import MAX_FILE_BYTES, read_bytes
 from codemods.report.findings import Finding
 
+Graph = dict[Path, set[Path]]
 LIBRARIES = ("fairscale", "fs_compat")
 _NEVER_LOCAL = {*LIBRARIES, "torch"}
 _IMPORT = re.compile(rb"import[ \t]+(\([^)]*\)|(?:\\\r?\n|[^\r\n#;])+)")
@@ -131,24 +132,43 @@ class Project:
                 found += self.globals_named(source, name, seen | {module})
         return found
 
+    @functools.cached_property
+    def imported(self) -> Graph:
+        return {
+            path: {other for name, level in _imports_in(path) for other in self.resolve(path, name, level)}
+            for path in self.paths
+        }
+
+    @functools.cached_property
+    def importers(self) -> Graph:
+        graph: Graph = {path: set() for path in self.paths}
+        for path, others in self.imported.items():
+            for other in others:
+                graph[other].add(path)
+        return graph
+
     def components(self, seeds: list[Path]) -> list[list[Path]]:
         """The sets of files joined by imports that hold a seed."""
-        neighbours: dict[Path, set[Path]] = collections.defaultdict(set)
-        for path in self.paths:
-            for name, level in _imports_in(path):
-                for other in self.resolve(path, name, level):
-                    neighbours[path].add(other)
-                    neighbours[other].add(path)
-        found, placed = [], set()
+        found: list[list[Path]] = []
+        placed: set[Path] = set()
         for seed in seeds:
             if seed not in placed:
-                placed.add(seed)
-                component = [seed]
-                for path in component:
-                    component += (fresh := neighbours[path] - placed)
-                    placed |= fresh
-                found.append(sorted(component, key=str))
+                found.append(_reached([seed], self.imported, self.importers))
+                placed.update(found[-1])
         return found
+
+    def running_with(self, seeds: Iterable[Path]) -> list[Path]:
+        """The files of every program that includes a seed."""
+        return _reached(_reached(seeds, self.importers), self.imported)
+
+
+def _reached(starts: Iterable[Path], *graphs: Graph) -> list[Path]:
+    queue = list(found := set(starts))
+    for path in queue:
+        for graph in graphs:
+            queue += (fresh := graph[path] - found)
+            found |= fresh
+    return sorted(found, key=str)
 
 
 def _imports_in(path: Path) -> Iterator[tuple[str, int]]:

@@ -36,8 +36,8 @@ def review_recomputation(models: Models, site: ast.Call, review: Review) -> None
 
 
 def hides_activation(models: Models, node: ast.expr) -> bool:
-    boxes = only(Box, models.flow.of(node))
-    return ACTIVATION in models.flow.unboxed(set(boxes))
+    values = models.flow.of(node)
+    return ACTIVATION not in values and ACTIVATION in models.flow.unboxed(set(only(Box, values)))
 
 
 def _constructors(models: Models, modules: Values) -> list[ast.AST]:

@@ -42,8 +42,15 @@ def review_sharded_optimizer(models: Models, references: list[Reference]) -> Rev
             review.refuse(held_back.OPTIONS, call, "torch's scaler takes its arguments in another order")
         for site in models.calls_of("OSS"):
             review.doubt(held_back.NO_EQUIVALENT, site, "torch's sharded scaler is not made for this optimizer")
+    _review_members(models, review)
+    for node, _, reason in Escapes(models).of(_is_tracked, _may_take):
+        review.doubt(held_back.ESCAPES, node, f"{quote(node)} {reason}")
+    return review
+
+
+def _review_members(models: Models, review: Review) -> None:
     for node in models.every(ast.Attribute):
-        for made in only(Made, flow.of(node.value)):
+        for made in only(Made, models.flow.of(node.value)):
             call = syntax.call_of(node)
             if made.path in _MEMBERS and node.attr not in _MEMBERS[made.path]:
                 review.refuse(held_back.NO_EQUIVALENT, node, f"{quote(node)} has no equivalent in torch")
@@ -55,9 +62,6 @@ def review_sharded_optimizer(models: Models, references: list[Reference]) -> Rev
                     review.changes.append(ZeroCall(call, is_constructor=False))
             elif made.path == _OSS and node.attr == "state_dict" and call and (call.args or call.keywords):
                 review.refuse(held_back.NO_EQUIVALENT, call, "torch's `state_dict` takes no arguments")
-    for node, _, reason in Escapes(models).of(_is_tracked, _may_take):
-        review.doubt(held_back.ESCAPES, node, f"{quote(node)} {reason}")
-    return review
 
 
 def _is_tracked(value: Value, _: ast.AST) -> bool:

@@ -37,6 +37,6 @@ EMITTED: dict[str, Emitted] = {
     **_from("torch.distributed.device_mesh", "DeviceMesh"),
     **_from("torch.distributed.tensor", "DTensor", "Shard", "distribute_tensor"),
     **_from("torch.distributed.optim", "ZeroRedundancyOptimizer"),
-    **_from(_STATE_DICT, "StateDictOptions", "get_model_state_dict", "set_model_state_dict"),
+    **_from(_STATE_DICT, "StateDictOptions", "get_model_state_dict"),
     **_from(_STATE_DICT, "get_optimizer_state_dict", "set_optimizer_state_dict"),
 }

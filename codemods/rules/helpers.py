@@ -43,7 +43,8 @@ def $auto_wrap(module, policy, wrap_root=True, **options):
                 child, child_size = visit(child)
                 setattr(part, name, child)
                 wrapped_size += child_size
-            if (wrap_root or part is not module) and policy(module=part, recurse=False, nonwrapped_numel=size - wrapped_size):
+            is_picked = policy(module=part, recurse=False, nonwrapped_numel=size - wrapped_size)
+            if is_picked and (wrap_root or part is not module):
                 return $wrap(part, **options), size
         return part, wrapped_size
 
@@ -64,16 +65,10 @@ def $load_full_state_dict(model, state_dict, strict=True):
     """Load whole tensors into a sharded model. Unlike set_model_state_dict, this notices missing keys."""
     shards = dict(state_dict)
     for name, own in model.state_dict().items():
-        if isinstance(own, $DTensor) and name in shards and not isinstance(shards[name], $DTensor):
-            shards[name] = $distribute_tensor(shards[name].detach(), own.device_mesh, own.placements, src_data_rank=None)
+        whole = shards.get(name)
+        if isinstance(own, $DTensor) and whole is not None and not isinstance(whole, $DTensor):
+            shards[name] = $distribute_tensor(whole.detach(), own.device_mesh, own.placements, src_data_rank=None)
     return model.load_state_dict(shards, strict=strict)
-''',
-    "load_shards": '''
-def $load_shards(model, state_dict, strict=True):
-    """Load what get_model_state_dict gave this rank, or a full state dict."""
-    if all(type(value) is $torch.Tensor for value in state_dict.values()):
-        return model.load_state_dict(state_dict, strict=strict)
-    return $set_model_state_dict(model, dict(state_dict), options=$StateDictOptions(strict=strict))
 ''',
     "clip_sharded_grad_norm_": '''
 def $clip_sharded_grad_norm_(model, max_norm, norm_type=2.0):

@@ -24,11 +24,14 @@ def breaks(module: Module, old_lines: set[str], width: int, indent: str) -> list
     by_line: dict[int, list[ast.AST]] = {}
     for kind in (ast.ImportFrom, ast.IfExp, ast.Call, ast.Dict, ast.List):
         for node in module.all(kind):
-            if node.lineno == node.end_lineno:
-                by_line.setdefault(node.lineno, []).append(node)
+            if (number := syntax.start(node)[0]) == syntax.end(node)[0]:
+                by_line.setdefault(number, []).append(node)
     for number, nodes in by_line.items():
         line = module.lines[number - 1]
         if len(line) > width and line not in old_lines:
+            if edit := _comment_moved_up(module, nodes[0], width):
+                edits.append(edit)
+                continue
             margin = line[: len(line) - len(line.lstrip())]
             for node in sorted(
                 nodes, key=lambda node: (syntax.start(node)[1] - syntax.end(node)[1], -syntax.end(node)[1])
@@ -38,6 +41,17 @@ def breaks(module: Module, old_lines: set[str], width: int, indent: str) -> list
                     edits.append(Edit(*module.span(node), text))
                     break
     return edits
+
+
+def _comment_moved_up(module: Module, node: ast.AST, width: int) -> Edit | None:
+    """If only a remark at its end makes a statement too long, the remark goes above it."""
+    statement = syntax.statement_of(node)
+    (start, end), line = module.span(statement), module.lines[statement.lineno - 1]
+    margin, _, comment = line.partition(module.source.text[start:end])
+    is_remark = comment.lstrip().startswith("#") and not re.search(r"noqa|type:|pylint|pragma|fmt:|fs-migrate", comment)
+    if not is_remark or margin.strip() or len(margin) + end - start > width:
+        return None
+    return Edit(start, end + len(comment), f"{comment.strip()}\n{margin}{module.source.text[start:end]}")
 
 
 def _broken(module: Module, node: ast.AST, margin: str, indent: str, width: int) -> str:

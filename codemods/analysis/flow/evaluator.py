@@ -2,7 +2,7 @@
 
 import ast
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from codemods.analysis import reaching, syntax
 from codemods.analysis.flow.calls import anything, parameters
@@ -102,7 +102,7 @@ class Flow(Library):
                     self._visit_all(getattr(unit, "body", []))
         self.current = None
 
-    def _visit_all(self, nodes: list[ast.AST] | list[ast.stmt]) -> None:
+    def _visit_all(self, nodes: Iterable[ast.AST]) -> None:
         for node in nodes:
             self._visit(node)
 
@@ -193,7 +193,7 @@ class Flow(Library):
             return self.call_all(callees, arguments, node)
         if isinstance(node, ast.Constant):
             is_kept = node.value is None or isinstance(node.value, str | bool)
-            return {Const(node.value) if is_kept else PLAIN}  # type: ignore[arg-type]
+            return {Const(node.value) if is_kept else PLAIN}
         if isinstance(node, ast.Subscript):
             owners, key = self._evaluate(node.value) - {Const(None)}, self._key(node.slice)
             if isinstance(node.slice, ast.Slice):

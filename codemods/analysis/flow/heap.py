@@ -8,10 +8,16 @@ from codemods.analysis.flow.values import PLAIN, Box, Const, Value, Values
 
 Key = str | int | None  # None stands for any key.
 _MOST_STRINGS = 12
+_MOST_STEPS = 3_000_000  # Values read. A 300-file library takes a third of it.
+
+
+class TooTangledError(Exception):
+    """The values cannot be followed within the limit."""
 
 
 class Heap:
     def __init__(self) -> None:
+        self._steps_left = _MOST_STEPS
         self.current: ast.AST | None = None
         self.pending: dict[ast.AST, None] = {}
         self._cells: dict[Hashable, Values] = collections.defaultdict(set)
@@ -21,7 +27,12 @@ class Heap:
     def read(self, cell: Hashable) -> Values:
         if self.current is not None:
             self._readers[cell][self.current] = None
-        return set(self._cells.get(cell, ()))
+        held = self._cells.get(cell, ())
+        if self.current is not None:
+            self._steps_left -= 1 + len(held)
+            if self._steps_left < 0:
+                raise TooTangledError
+        return set(held)
 
     def write(self, cell: Hashable, values: Iterable[Value]) -> None:
         held = self._cells[cell]

@@ -1,4 +1,4 @@
-"""What a call gives: for builtins, containers, torch's modules and fairscale's wrappers as well as the project's code."""
+"""What a call gives: for builtins, containers, torch's modules, fairscale's wrappers and the project's code."""
 
 import ast
 import dataclasses
@@ -169,8 +169,8 @@ class Library(Calls):
         if path in ("dataclasses.asdict", "vars"):
             return self._as_dict(first, site)
         if is_launcher(path):
-            passed = only(Box, arguments.get(1, "args"))
-            columns = [{PLAIN}] * _LAUNCHERS[path.rpartition(".")[2]] + self.columns(passed)
+            columns = self.columns(only(Box, arguments.get(1, "args")))
+            columns[:0] = [{PLAIN}] * _LAUNCHERS[path.rpartition(".")[2]]
             self.call_all(first | arguments.named.get("target", set()), Arguments(columns), site)
             return {UNKNOWN}
         return self._make(path, arguments, site)

@@ -22,7 +22,7 @@ UNKNOWN, PLAIN, ACTIVATION = Opaque.UNKNOWN, Opaque.PLAIN, Opaque.ACTIVATION
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Const:
-    value: str | bool | None
+    value: object  # A string, a truth value or None.
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

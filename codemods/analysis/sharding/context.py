@@ -56,7 +56,7 @@ class Context:
         return ""
 
     def forward_ran_since(self, node: ast.AST, *methods: str) -> bool | None:
-        """Whether a forward comes between the last call of one of `methods` and `node`; None if that is not in sight."""
+        """Whether a forward comes between the last call of one of `methods` and `node`; None if that is unknown."""
         for statement in statements_before(node):
             if holds(statement, lambda inner: syntax.last_name(getattr(inner, "func", inner)) in methods):
                 return False

@@ -80,18 +80,14 @@ def _review_use(context: Context, node: ast.AST, above: ast.AST) -> None:
     elif call := syntax.call_of(node):
         is_inner = syntax.function_of(node) in units.order.forward_code
         is_rootless = not context.is_fsdp2 and not units.is_inside_unit(node)
-        if is_rootless and not context.options.may_be("mixed_precision", True):
-            return
-        if not is_inner and not units.roots_in(node):
+        if not is_inner and not is_rootless and not units.roots_in(node):
             kind = held_back.MEMBER if units.is_inside_unit(node) else held_back.MODEL_SHAPE
             review.doubt(kind, call, f"{quote(node)} is called, but is not the root of the sharded model")
     elif (call := syntax.call_taking(node)) and call.args[:1] == [node]:
         _review_inspection(context, call, node)
     elif isinstance(above, ast.Compare) and context.is_fsdp2:
-        if (
-            sum(any(map(context.flow.is_module, context.flow.of(side))) for side in [above.left, *above.comparators])
-            > 1
-        ):
+        sides = [context.flow.of(side) for side in [above.left, *above.comparators]]
+        if all(any(map(context.flow.is_module, side)) for side in sides):
             review.doubt(held_back.MEMBER, above, "`fully_shard` returns the module that it was given")
 
 
@@ -134,6 +130,7 @@ def _wraps_what_it_asks_about(context: Context, call: ast.Call) -> bool:
 def _review_attribute(context: Context, node: ast.Attribute) -> None:
     name, call, values = node.attr, syntax.call_of(node), context.flow.of(node)
     is_wrapper = _is_wrapper(context, node.value)
+    in_forward = syntax.function_of(node) in context.units.order.forward_code
     if name in _HARMLESS or (name in _FSDP1_HAS and not context.is_fsdp2 and (is_wrapper or name == "zero_grad")):
         return
     if name in state.MODEL_METHODS:
@@ -154,9 +151,8 @@ def _review_attribute(context: Context, node: ast.Attribute) -> None:
         context.review.doubt(held_back.MEMBER, node, f"`{name}` of a sharded model means something else in torch")
     elif any(map(_is_parameter, values)) and syntax.last_name(syntax.parent(node)) not in ("device", "is_cuda"):
         context.review.doubt(held_back.PARAMETERS_BY_HAND, node, f"{quote(node)} is sharded by then")
-    elif is_wrapper and syntax.function_of(node) in context.units.order.forward_code:
-        if only(Func, values) or any(map(context.flow.is_module, values)):
-            context.review.doubt(held_back.MEMBER, node, f"{quote(node)} reaches into a unit that may not be gathered")
+    elif is_wrapper and in_forward and (only(Func, values) or any(map(context.flow.is_module, values))):
+        context.review.doubt(held_back.MEMBER, node, f"{quote(node)} reaches into a unit that may not be gathered")
 
 
 def _is_own_member(context: Context, node: ast.Attribute) -> bool:

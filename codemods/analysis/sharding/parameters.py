@@ -57,7 +57,9 @@ def _is_live(context: Context, parameter: Param, node: ast.AST) -> bool:
 
 
 def _review_use(context: Context, node: ast.AST, above: ast.AST) -> None:
-    if isinstance(above, _MOVES) or syntax.is_tested(node):
+    call = syntax.call_taking(node)
+    is_inspected = call is not None and context.models.is_external(call.func, "getattr", "hasattr", "setattr", "len")
+    if (isinstance(above, _MOVES) and not is_inspected) or syntax.is_tested(node):
         return
     if isinstance(above, ast.Attribute):
         value = syntax.assigned_value(above)

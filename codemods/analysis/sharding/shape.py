@@ -126,11 +126,16 @@ def _review_mixed_precision(units: Units, target: Target, review: Review) -> Non
             review.doubt(held_back.MIXED_PRECISION, node, "torch does not cast running statistics as fairscale did")
     classes = units.models.classes(units.members)
     for call in units.models.calls if target is Target.FSDP2 else ():
-        if syntax.last_name(call.func) in ("register_buffer", "Buffer") and not classes.isdisjoint(
-            syntax.ancestors(call)
-        ):
-            if not _holds_no_floats(units, call.args[-1] if len(call.args) < 3 and call.args else call):
+        name = syntax.last_name(call.func)
+        if name in ("register_buffer", "Buffer") and not classes.isdisjoint(syntax.ancestors(call)):
+            buffer = (
+                syntax.argument(call, 1, "tensor") if name == "register_buffer" else syntax.argument(call, 0, "data")
+            )
+            if not _holds_no_floats(units, buffer or call):
                 review.doubt(held_back.MIXED_PRECISION, call, "`fully_shard` does not cast this buffer")
+    for unit in units.inner:
+        if not any(unit in units.models.tree(root) for root in units.roots):
+            review.doubt(held_back.MIXED_PRECISION, unit.site, "fairscale passed no gradient back through this unit")
     for call in units.forwards:
         inputs = [*call.args, *(keyword.value for keyword in call.keywords)]
         for item in inputs if not _is_without_gradient(call) else ():

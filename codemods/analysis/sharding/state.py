@@ -35,12 +35,15 @@ def review_model_method(context: Context, node: ast.Attribute) -> None:
             review.refuse(held_back.OPTIMIZER_STATE, call, "these arguments cannot be translated")
         review.changes.append(Member(call, "gather_optimizer" if name == _GATHER else "same_state"))
         _review_optimizer_state(context, call)
-    elif call.args or call.keywords or all(rank_0_only):
+    elif call.args or call.keywords or all(rank_0_only) or (rank_0_only[0] and not context.is_fsdp2):
         review.refuse(held_back.MEMBER, call, "torch's `get_model_state_dict` has no such arguments or options")
     elif name == "local_state_dict":
         _review_opaque_use(context, call)
-        review.note(attention.OLD_SHARD_FILES, call, "each rank now saves its shards in torch's format")
-        review.changes.append(Member(call, "local_state_dict"))
+        if one_rank.guard_of(context.models, call):
+            review.refuse(held_back.MEMBER, call, "in torch, every rank must make this call")
+        saved = "its shards as DTensors" if context.is_fsdp2 else "the whole model"
+        review.note(attention.OLD_SHARD_FILES, call, f"each rank now gets {saved}")
+        review.changes.append(Member(call, "local_state_dict" if context.is_fsdp2 else "state_dict_fsdp1"))
     else:
         template = "state_dict_on_rank_0" if rank_0_only[0] else "state_dict"
         # fairscale cloned every tensor. torch may hand out the model's own, which training would go on changing.

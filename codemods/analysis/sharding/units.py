@@ -89,8 +89,11 @@ class Units:
             return False
         if syntax.function_of(node) in self.order.forward_code:
             return False
-        sites = {unit.site for unit in self.all if inner in self.models.tree(unit)} | self.sites_below(inner)
-        return any(self.order.may_precede(site, node, inner.trail[-1]) for site in sites)
+        sites = {unit.site for unit in self.all if inner in self.models.tree(unit)}
+        return any(self.order.may_precede(site, node, inner.trail[-1]) for site in sites) or any(
+            self.order.may_precede(site, node, inner.trail[-1] if _comes_later(site, inner) else None)
+            for site in self.sites_below(inner)
+        )
 
     def is_inside_unit(self, node: ast.AST) -> bool:
         """Unlike `is_live`, false for a module that only holds units."""
@@ -166,6 +169,12 @@ def _identity(unit: Sharded) -> tuple[ast.AST, object]:
     return unit.site, inner.trail[:1] if isinstance(inner, Instance) else inner.trail if isinstance(
         inner, Made
     ) else inner
+
+
+def _comes_later(site: ast.Call, module: Instance | Made) -> bool:
+    """Whether `site` adds a unit to a finished module, so that a newer module has none yet."""
+    call = module.trail[-1]
+    return syntax.function_of(call) is syntax.function_of(site) and syntax.end(call) < syntax.end(site)
 
 
 def _receiver(site: ast.AST) -> ast.expr | None:

@@ -12,7 +12,6 @@ from codemods.analysis.flow.values import (
     Part,
     Sharded,
     Value,
-    Values,
     core,
     is_sharded,
     only,
@@ -42,7 +41,7 @@ class Unused:
         is_cut = any(syntax.last_name(node) in ("detach", "data") for node in nodes)
         for name in self._flow.keys(module.cls):
             held = set(self._flow.unboxed(self._flow.read((module.cls, name))))
-            if not any(map(self._has_parameters, held)):
+            if not any(map(self._models.has_parameters, held)):
                 continue
             uses = [n for n in nodes if (syntax.dotted(n) == f"self.{name}" if name else _is_iterated_self(n))]
             is_used = any(map(_is_certain, uses))
@@ -82,23 +81,13 @@ class Unused:
         is_helper = isinstance(value, ast.Call) and not only(Instance, results)
         return not is_helper and any(isinstance(result, Box | Instance) for result in results)
 
-    def _has_parameters(self, value: Value) -> bool:
-        if isinstance(value, Made) and vocabulary.is_parameter(value.path):
-            return True
-        parts = self._models.tree(value) if self._flow.is_module(value) else set()
-        layers = [path for path, _ in self._models.layer_paths(parts) if vocabulary.torch_layer(path) != "Module"]
-        layers = [path for path in layers if vocabulary.torch_layer(path) not in vocabulary.MODULE_CONTAINERS]
-        fields: Values = set().union(*map(self._models.fields, parts))
-        has_own = any(vocabulary.is_parameter(made.path) for made in only(Made, fields))
-        return has_own or not all(map(vocabulary.has_no_parameters, layers))
-
     def _is_only_units(self, value: Value) -> bool:
         """A `wrap` leaves the bare module among the values too."""
         if is_sharded(value) or any(core(unit) == core(value) for unit in self._units.inner):
             return True
         if isinstance(value, Made) and vocabulary.torch_layer(value.path) in vocabulary.MODULE_CONTAINERS:
             return all(map(self._is_only_units, self._models.children(value)))
-        return not self._has_parameters(value)
+        return not self._models.has_parameters(value)
 
 
 def _is_iterated_self(node: ast.AST) -> bool:
@@ -141,7 +130,7 @@ def _is_passed_on(read: ast.Name) -> bool:
 
 
 def _is_on_trunk(use: ast.AST) -> bool:
-    """Whether the result goes back into the variable that fed it, as in `x = block(x)`, so that every output needs it."""
+    """Whether the result goes back into the variable that fed it, as in `x = block(x)`, so all outputs need it."""
     statement = syntax.statement_of(use)
     assignments = [node for node in ast.walk(statement) if isinstance(node, ast.Assign)]
     return any(

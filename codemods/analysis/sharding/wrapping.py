@@ -60,11 +60,9 @@ def rename(context: Context, references: list[Reference], sharder: str) -> None:
             _review_default_policy(context, node)
         context.review.changes.append(UseTorchName(node, reference, name))
     direct = {reference.node for reference in references}
-    for node, values in context.flow.evaluated() if context.is_fsdp2 else ():
-        if Legacy(library.FSDP) in values and node not in direct and _is_used_as_class(context, node):
-            context.review.refuse(
-                held_back.DYNAMIC_NAME, node, f"{quote(node)} stands for FSDP as a class and as a call"
-            )
+    for alias, values in context.flow.evaluated() if context.is_fsdp2 else ():
+        if Legacy(library.FSDP) in values and alias not in direct and _is_used_as_class(context, alias):
+            context.review.refuse(held_back.DYNAMIC_NAME, alias, f"{quote(alias)} stands for FSDP as a class")
 
 
 def _is_used_as_class(context: Context, node: ast.AST) -> bool:

@@ -36,8 +36,8 @@ OLD_SHARD_FILES = Kind(
     "FS404",
     "old-per-rank-files",
     Severity.ACTION,
-    "This state is now keyed by parameter name, in torch's format. Per-rank files that fairscale wrote are refused when "
-    "loaded. Files with a full model state dict load as before.",
+    "This state is now keyed by parameter name, in torch's format. Per-rank files that fairscale wrote are refused "
+    "when loaded. Files with a full model state dict load as before.",
     "To resume a run that fairscale saved, convert its files with `fs-migrate convert`.",
     "checkpoint-rank0.pt checkpoint-rank1.pt",
     "fs-migrate convert checkpoint-rank*.pt -o checkpoint.pt",
@@ -60,6 +60,16 @@ SHARD_SAVED_ALONE = Kind(
     "Save one file per rank, or gather the state first.",
     "if rank == 0:\n    torch.save(optimizer.state_dict(), path)",
     "state = model.gather_full_optim_state_dict(optimizer)\nif rank == 0:\n    torch.save(state, path)",
+)
+NEVER_TRAINED = Kind(
+    "FS407",
+    "block-that-never-trained",
+    Severity.ACTION,
+    "Inside a flattened unit, fairscale could not see a checkpointed block's parameters. If its input needed no "
+    "gradient either, it cut the block off, and the block never trained. It trains now, so results will differ.",
+    "Expect the change, or freeze the block to keep the old results.",
+    "FSDP(nn.Sequential(checkpoint_wrapper(stem), head))  # stem never trained",
+    "fully_shard(nn.Sequential(checkpoint_wrapper(stem), head))  # stem trains",
 )
 SEED_BY_RANK = Kind(
     "FS451",
@@ -84,7 +94,7 @@ CURRENT_DEVICE = Kind(
     "FS453",
     "current-device",
     Severity.NOTE,
-    "fairscale computed on the parameters' GPU. `fully_shard` computes on the current one, which this project never sets.",
+    "fairscale computed on the parameters' GPU. `fully_shard` computes on the current one, which is never set here.",
     "Call `torch.cuda.set_device` on each rank before building the model.",
     'net = Net().to(f"cuda:{rank}")',
     "torch.cuda.set_device(rank)\nnet = Net().cuda()",

@@ -4,7 +4,7 @@ from codemods.report.findings import Kind, Severity
 
 
 def _held(code: str, name: str, reason: str, advice: str, before: str, after: str) -> Kind:
-    return Kind(code, name, Severity.ACTION, reason, f"It runs on fs_compat. For plain torch: {advice}", before, after)
+    return Kind(code, name, Severity.ACTION, reason, f"For plain torch: {advice}", before, after)
 
 
 NO_EQUIVALENT = _held(
@@ -69,6 +69,15 @@ RECOMPUTES_DIFFERENTLY = _held(
     "def forward(self, x):\n    return x if random.random() < 0.1 else self.layer(x)",
     "def forward(self, x, skip):\n    return x if skip else self.layer(x)",
 )
+TOO_LARGE = _held(
+    "FS208",
+    "too-much-to-follow",
+    "Values are followed through at most 5 MiB of code joined by imports, and for a fixed number of steps. Registries "
+    "that can build any class from a config use those up quickly.",
+    "migrate the model and its training script apart from the rest, or by hand, and check with `fs-migrate verify`.",
+    "fs-migrate monorepo/",
+    "fs-migrate verify --against HEAD monorepo/ -- train.py",
+)
 WRAP_CONTEXT = _held(
     "FS301",
     "wrap-context",
@@ -82,7 +91,7 @@ WRAP_CONTEXT = _held(
 OPTIONS = _held(
     "FS302",
     "option",
-    "An option has no equivalent in torch, or the options are put together in a way that cannot be translated in place.",
+    "An option has no equivalent in torch, or the options are put together in a way that cannot be translated.",
     "give the options as keywords, or in one dict that is used for nothing else.",
     "model = FSDP(net, **json.load(file))",
     'config = json.load(file)\nmodel = FSDP(net, mixed_precision=config["mixed_precision"])',
