@@ -1,5 +1,7 @@
 """The command line: the only part that prints. Each command is imported when it is asked for."""
 
+import atexit
+import gc
 import importlib
 import io
 import os
@@ -20,6 +22,8 @@ EXIT_DONE, EXIT_PENDING, EXIT_ERROR, EXIT_INTERRUPTED = 0, 1, 2, 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
+    if argv is None:
+        _spare_the_collector()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # Any path prints in any locale.
@@ -39,3 +43,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         print_error(str(error) if isinstance(error, OSError) else describe_fault(error))
         return EXIT_ERROR
     return code
+
+
+def _spare_the_collector() -> None:
+    """Syntax trees live to the end of the process, so searching them for garbage, then or earlier, is wasted time."""
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
