@@ -68,7 +68,7 @@ class TestEveryExample:
         ("fastformer_helpers", "shard_helpers.py", "with enable_wrap(stored_options()):"),
         ("fastformer_helpers", "shard_helpers.py", "wrap()"),
         ("tango_style", "module_wrapping.py", "for name in names:"),
-        ("flava_style.py", "flava_style.py", "self.evaluate()"),
+        ("flava_style.py", "flava_style.py", "logits = self.model("),
     ],
 )
 def test_each_planted_fault_is_reported_at_its_line(examples, name, file, text):

@@ -28,7 +28,7 @@ def test_same_losses_and_weights(examples, name, world_size, target):
 )
 def test_same_under_mixed_precision(examples, name, precision, dtype, target):
     before, after = (examples.run(name, side, 2, "--precision", precision) for side in ["fairscale", target])
-    assert after.ranks[1].calls.keys() == {f"linear in {dtype}", "gelu"}
+    assert after.ranks[1].linear_calls.keys() == {dtype}
     assert_same_results(after, before, TOLERANCE[dtype])
     assert_same_savings(after, before)
 
@@ -47,13 +47,16 @@ def test_each_rank_holds_its_share(examples, name, target):
     run = examples.run(name, target, 3)
     total = sum(tensor.numel() for tensor in run.saved["weights.pt"].values())
     assert [rank.units for rank in run.ranks] == [3, 3, 3]
-    assert [rank.held for rank in run.ranks] == pytest.approx([total / 3] * 3, rel=0.15)
+    held = [rank.held for rank in run.ranks]
+    assert sum(held) == pytest.approx(total, abs=6)  # Each flat unit is padded to a multiple of 3.
+    assert max(held) <= total * 6 / 16  # FSDP2 gives out whole rows: 16 of them as 6, 6 and 4.
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", ["fsdp2", "fsdp1"])
 def test_activations_are_recomputed(examples, target):
+    """fs_compat does not recompute a lone GELU, which would free nothing."""
     steps, activations_per_forward = 4, 8
-    assert examples.run("fastformer", target, 2).ranks[0].calls["gelu"] == 2 * steps * activations_per_forward
+    assert examples.run("fastformer", target, 2).ranks[0].gelu_calls == 2 * steps * activations_per_forward
 
 
 @pytest.mark.parametrize("target", ["fsdp2", "fsdp1"])
@@ -74,7 +77,7 @@ def test_the_loss_falls(examples, name):
     [
         ("model.clip_grad_norm_(1.0)", "torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)", assert_same_results),
         ("weight_decay=0.01", "weight_decay=0.0", assert_same_results),
-        ("checkpoint_wrapper(nn.GELU())", "nn.GELU()", assert_same_savings),
+        ("checkpoint_wrapper(nn.Linear(WIDTH, WIDTH), offload_to_cpu=True)", "nn.Linear(50, 50)", assert_same_savings),
         ("nn.LayerNorm(WIDTH),\n            nn.L", "wrap(nn.LayerNorm(WIDTH)),\n            nn.L", assert_same_savings),
         ('"reshard_after_forward": False', '"reshard_after_forward": True', assert_same_savings),
     ],

@@ -32,7 +32,7 @@ ENDINGS = [
     "loop(model, optimizer)",
 ]
 RISKY_ENDINGS = [
-    "print(sum(p.numel() for p in model.parameters()))",
+    'torch.save(sum(p.numel() for p in model.parameters()), f"size{dist.get_rank()}.pt")',
     "print([p.data.float().mean().item() for p in model.parameters()])",
     "with model.summon_full_params():\n    print(sum(p.abs().sum().item() for p in model.parameters()))",
     "model.load_local_state_dict(model.local_state_dict())\nloop(model, optimizer)",

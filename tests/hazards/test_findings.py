@@ -139,5 +139,5 @@ def test_unsafe_goes_to_plain_torch_and_marks_the_doubt(tmp_path):
     _, result = rewritten(tmp_path, DOUBTFUL, "fsdp2", "--unsafe")
     assert not result.libraries
     lines = sources(result.project)["main.py"].splitlines()
-    [doubt] = [index for index, line in enumerate(lines) if "p.data.sum" in line]
-    assert "# TODO(fs-migrate)" in "".join(lines[doubt - 3 : doubt + 1])
+    [doubt] = [index for index, line in enumerate(lines) if line.startswith("print(")]
+    assert "# TODO(fs-migrate)" in "".join(lines[doubt - 1 : doubt + 1])

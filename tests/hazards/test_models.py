@@ -101,7 +101,9 @@ PROGRAMS = [
         """
         net = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
         net[2].weight = net[0].weight
-        fit(FSDP(net))
+        model = FSDP(net)
+        train(model, sgd(model.parameters()))
+        print(sorted((name, value.sum().item()) for name, value in model.state_dict().items()))
         """,
     ),
     hazard(
@@ -134,6 +136,7 @@ PROGRAMS = [
         """
         fit(FSDP(nn.Sequential(FSDP(nn.ReLU()), mlp())))
         """,
+        same_savings=False,  # There is nothing to shard in it.
     ),
     hazard(
         "the model goes where it cannot be followed",
@@ -176,6 +179,73 @@ PROGRAMS = [
         model = FSDP(net, flatten_parameters=False)
         train(model, sgd(net.parameters()))
         print([tuple(p.shape) for p in net.parameters()])
+        """,
+    ),
+    hazard(
+        "the class name of a unit",
+        """
+        class Block(nn.Linear):
+            def forward(self, x):
+                print(self.__class__.__name__, type(self) is Block)
+                return super().forward(x)
+
+        fit(FSDP(Block(8, 8)))
+        """,
+    ),
+    hazard(
+        "a load hook that renames old keys",
+        """
+        class Block(nn.Linear):
+            def _load_from_state_dict(self, state_dict, prefix, *args):
+                state_dict[prefix + "weight"] = state_dict.pop(prefix + "kernel")
+                super()._load_from_state_dict(state_dict, prefix, *args)
+
+        model = FSDP(nn.Sequential(Block(8, 8, bias=False)), flatten_parameters=False)
+        model.load_state_dict({"0.kernel": torch.eye(8)})
+        fit(model)
+        """,
+    ),
+    hazard(
+        "a constructor applies an initialiser to its units",
+        """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.block = wrap(mlp())
+                self.head = nn.Linear(8, 8)
+                self.apply(self.initialise)
+
+            def initialise(self, module):
+                if isinstance(module, nn.Linear):
+                    module.weight.data.normal_(std=0.3)
+
+            def forward(self, x):
+                return self.head(self.block(x))
+
+        with enable_wrap(wrapper_cls=FSDP):
+            model = wrap(Net())
+        fit(model)
+        """,
+    ),
+    hazard(
+        "layers of a unit chosen by isinstance in the forward",
+        """
+        class Special(nn.Linear):
+            pass
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layers = nn.ModuleList([wrap(Special(8, 8)), nn.Linear(8, 8)])
+
+            def forward(self, x):
+                for layer in self.layers:
+                    x = layer(x) * (2 if isinstance(layer, Special) else 1)
+                return x
+
+        with enable_wrap(wrapper_cls=FSDP):
+            model = wrap(Net())
+        fit(model)
         """,
     ),
 ]

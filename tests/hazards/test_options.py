@@ -169,7 +169,7 @@ PROGRAMS = [
     safe(
         "the module by keyword",
         """
-        fit(FSDP(module=nn.Sequential(checkpoint_wrapper(module=mlp()), mlp())))
+        fit(FSDP(module=nn.Sequential(mlp(), FSDP(module=checkpoint_wrapper(module=mlp())))))
         """,
     ),
     safe(
@@ -194,6 +194,7 @@ PROGRAMS = [
         alone = [dist.new_group([rank]) for rank in range(dist.get_world_size())][dist.get_rank()]
         fit(FSDP(nn.Sequential(FSDP(mlp(), process_group=alone), mlp())))
         """,
+        same_savings=False,  # A group of one shards nothing.
     ),
     hazard(
         "flat and unflattened units in one model",
@@ -314,6 +315,51 @@ PROGRAMS = [
         """
         fit(FSDP(nn.Sequential(mlp(), nn.BatchNorm1d(8))))
         """,
+    ),
+    hazard(
+        "a dataclass input is not cast",
+        """
+        @dataclass
+        class Batch:
+            x: torch.Tensor
+
+        class Net(nn.Linear):
+            def forward(self, inputs):
+                print(inputs.x.dtype)
+                return super().forward(inputs.x.half())
+
+        FSDP(Net(8, 8), mixed_precision=True)(Batch(batch(0)))
+        """,
+        dtype=torch.float16,
+    ),
+    hazard(
+        "an inner unit gets a scaled integer mask",
+        """
+        class Block(nn.Linear):
+            def forward(self, x, mask):
+                return super().forward(x) + (mask / 1e6).to(x.dtype)
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.first = mlp()
+                self.block = FSDP(Block(8, 8), mixed_precision=True)
+
+            def forward(self, x):
+                return self.block(self.first(x), (x > 0) * -1e6)
+
+        fit(FSDP(Net(), mixed_precision=True))
+        """,
+        dtype=torch.float16,
+    ),
+    hazard(
+        "a learned prompt before the root under mixed precision",
+        """
+        model, prompt = FSDP(mlp(), mixed_precision=True), nn.Parameter(torch.ones(8))
+        model(batch(0) + prompt).float().sum().backward()
+        print(prompt.grad is None)
+        """,
+        dtype=torch.float16,
     ),
 ]
 

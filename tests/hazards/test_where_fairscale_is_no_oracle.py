@@ -59,7 +59,7 @@ def test_torchs_spellings_of_2022(bench, target, wrapping, offloads):
     assert_same_results(after, expected)
     assert bool(after.ranks[0].offloads) == offloads
     if not offloads:  # In 2022 an offloading wrapper recomputed nothing.
-        assert after.ranks[0].calls.total() == expected.ranks[0].calls.total() + 3 * 2
+        assert after.ranks[0].linear_calls.total() == expected.ranks[0].linear_calls.total() + 3 * 2
 
 
 OLD_AND_NEW = {
@@ -113,7 +113,10 @@ OLD_AND_NEW = {
 def test_fairscales_older_spellings(bench, name, target):
     _, after, expected = run_both(bench, *OLD_AND_NEW[name], target)
     assert_same_results(after, expected)
-    assert (after.ranks[0].units, after.ranks[0].calls) == (expected.ranks[0].units, expected.ranks[0].calls)
+    assert (after.ranks[0].units, after.ranks[0].linear_calls) == (
+        expected.ranks[0].units,
+        expected.ranks[0].linear_calls,
+    )
 
 
 # WRAP is checkpoint_wrapper in the legacy program, and nothing in the one that shows what it means.
@@ -137,6 +140,9 @@ WRONG_ON_FAIRSCALE = {
         torch.save(net, f"model{dist.get_rank()}")
         fit(torch.load(f"model{dist.get_rank()}", weights_only=False))
         """,
+    "a first block in a flat unit, which never trained": """
+        fit(FSDP(nn.Sequential(WRAP(mlp()), mlp())))
+        """,
     "a dict as the output": """
         class Block(nn.Linear):
             def forward(self, x):
@@ -157,6 +163,23 @@ WRONG_ON_FAIRSCALE = {
         (gate(batch(0)).mean() + gate.penalty).backward()
         print(gate.weight.grad.sum().item())
         """,
+    "an auxiliary loss stored on an argument": """
+        class Gate(nn.Linear):
+            def forward(self, x, context):
+                output = super().forward(x)
+                context.penalty = output.pow(2).mean()
+                return output
+
+        gate, context = WRAP(Gate(8, 8)), argparse.Namespace()
+        (gate(batch(0), context).mean() + context.penalty).backward()
+        print(gate.weight.grad.sum().item())
+        """,
+    "an auxiliary loss on features from a hook": """
+        inner, features = mlp(), []
+        inner[0].register_forward_hook(lambda module, inputs, output: features.append(output))
+        (WRAP(inner)(batch(0)).mean() + features[0].pow(2).mean()).backward()
+        print(inner[0].weight.grad.sum().item())
+        """,
 }
 
 
@@ -172,9 +195,10 @@ def test_right_where_fairscale_is_wrong(bench, name, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_a_gradient_that_fairscale_lost_does_not_come_back_in_silence(bench, target):
+@pytest.mark.parametrize("name", [name for name in WRONG_ON_FAIRSCALE if "loss" in name or "never trained" in name])
+def test_a_gradient_that_fairscale_lost_does_not_come_back_in_silence(bench, name, target):
     bench.close()  # fs_compat warns once in a process.
     bench.runs.clear()
-    source = WRONG_ON_FAIRSCALE["an auxiliary loss stored on self"]
-    result, after, _ = run_both(bench, *with_and_without(source), target)
-    assert result.exit_code == 1 or any("gradient" in warning for warning in after.ranks[0].warnings)
+    result, after, _ = run_both(bench, *with_and_without(WRONG_ON_FAIRSCALE[name]), target)
+    is_reported = "main.py:" in result.report and "gradient" in result.report
+    assert is_reported or any("fairscale" in warning for warning in after.ranks[0].warnings)

@@ -63,18 +63,15 @@ def assert_same_results(after, before, tolerance=TOLERANCE[torch.float32]):
     for rank, (new, old) in enumerate(zip(after.ranks, before.ranks, strict=True)):
         assert _NUMBER.sub("#", new.printed) == _NUMBER.sub("#", old.printed), f"rank {rank} printed other words"
         assert_same(numbers_in(new.printed), numbers_in(old.printed), tolerance, f"number printed by rank {rank}")
-    assert list(after.saved) == list(before.saved)
-    for name, expected in before.saved.items():
-        if not name.startswith("private"):
-            assert_same(after.saved[name], expected, tolerance, name)
+    assert_same(after.saved, before.saved, tolerance, "saved")
 
 
 def assert_same_savings(after, before):
     """Equal numbers do not show that memory is still saved: the same things must be sharded, freed and recomputed."""
     for new, old in zip(after.ranks, before.ranks, strict=True):
-        assert new.calls == old.calls, f"made the calls {dict(new.calls)}, not {dict(old.calls)}"
-        assert new.units == old.units, f"has {new.units} sharded modules, not {old.units}"
+        assert new.linear_calls == old.linear_calls, f"ran linear layers {new.linear_calls}, not {old.linear_calls}"
         if len(before.ranks) > 1:
+            assert new.units == old.units, f"has {new.units} sharded modules, not {old.units}"
             assert new.freed == old.freed, f"freed {new.freed} weights after the forward, not {old.freed}"
     new_total, old_total = (sum(rank.held or 0 for rank in run.ranks) for run in (after, before))
     assert new_total <= old_total, f"the ranks hold {new_total} elements between them, not {old_total}"

@@ -33,7 +33,8 @@ class Record:
 
     printed: str = ""
     warnings: list = dataclasses.field(default_factory=list)
-    calls: collections.Counter = dataclasses.field(default_factory=collections.Counter)  # Recomputations count too.
+    linear_calls: collections.Counter = dataclasses.field(default_factory=collections.Counter)  # By dtype.
+    gelu_calls: int = 0  # Recomputations count as calls.
     offloads: int = 0  # Forwards made under torch's save_on_cpu.
     freed: int | None = None  # Linear layers whose gathered weight was gone when the first backward began.
     units: int | None = None  # Sharded modules, at the first optimizer step.
@@ -43,7 +44,7 @@ class Record:
 @dataclasses.dataclass
 class Run:
     ranks: list
-    saved: dict  # By file name, each *.pt that the program left in its working directory.
+    saved: dict  # By file name, each *.pt in the working directory. Those named private*.pt are not opened.
 
 
 @contextlib.contextmanager
@@ -53,13 +54,13 @@ def _watching(record):
     weights = []
 
     def counted_linear(inputs, weight, *args, **kwargs):
-        record.calls[f"linear in {weight.dtype}"] += 1
+        record.linear_calls[weight.dtype] += 1
         if record.freed is None:
             weights.append(weight.untyped_storage())
         return linear(inputs, weight, *args, **kwargs)
 
     def counted_gelu(*args, **kwargs):
-        record.calls["gelu"] += 1
+        record.gelu_calls += 1
         return gelu(*args, **kwargs)
 
     def counted_offload(self):
@@ -125,7 +126,8 @@ def _prepare(with_fairscale):
 
 
 def _collect(records, workdir):
-    return Run(records, {path.name: torch.load(path, weights_only=False) for path in sorted(workdir.glob("*.pt"))})
+    files = sorted(workdir.glob("*.pt"))
+    return Run(records, {file.name: None if file.name.startswith("private") else torch.load(file) for file in files})
 
 
 def run_script(project, command, workdir, *, world_size=2, with_fairscale=False):
