@@ -59,7 +59,7 @@ def run_rank(rank: int, options: argparse.Namespace, batch: torch.Tensor, folder
     if rank == 0:
         torch.save(result, folder / "result.pt")
     dist.barrier()
-    os._exit(0)  # A gloo group can hang in its destructor.
+    dist.destroy_process_group()
 
 
 def distance(first: Any, second: Any) -> float:

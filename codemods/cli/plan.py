@@ -58,8 +58,6 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: list[str]) -> int:
     options = _parser().parse_args(argv)
     try:
-        import torch
-
         from fs_compat.plan.building import BuildError, build_on_meta
         from fs_compat.plan.costs import Setup, make_plan
         from fs_compat.policies import PolicyError
@@ -70,7 +68,7 @@ def main(argv: list[str]) -> int:
         ranks=options.ranks,
         per_parameter=options.fully_shard,
         optimizer_slots=_OPTIMIZER_SLOTS[options.optimizer],
-        compute_dtype=getattr(torch, options.mixed_precision) if options.mixed_precision else None,
+        in_half_precision=options.mixed_precision is not None,
         reshard_after_forward=not options.no_reshard,
     )
     try:
@@ -108,7 +106,7 @@ def _policy(options: argparse.Namespace) -> "tuple[Policy, list[str]]":
 
 
 def _size(count: int) -> str:
-    for unit, scale in (("TB", 10**12), ("GB", 10**9), ("MB", 10**6)):
+    for unit, scale in (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
         if count >= scale:
             return f"{count / scale:.2f} {unit}"
     return f"{count:,} B"

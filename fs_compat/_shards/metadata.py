@@ -1,5 +1,6 @@
 """Read what `local_metadata_dict()` wrote, in every layout that fairscale has had."""
 
+import functools
 import math
 import re
 from collections.abc import Mapping
@@ -119,16 +120,25 @@ def _params_before_0_3_9(entry: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def _parse_backing(path: str, key: str, fields: Mapping[str, Any]) -> Backing:
-    backing = Backing(
-        modern_key(join_key(path, key)),
-        tuple(join_key(path, clean_key(name)) for name in fields["names"]),
-        tuple(tuple(int(size) for size in shape) for shape in fields["shapes"]),
-        int(fields["padding"]),
-    )
-    if len(backing.names) != len(backing.shapes) or backing.numels != list(fields["numels"]):
+    shapes, numels = tuple(map(tuple, fields["shapes"])), tuple(fields["numels"])
+    return _backing(path, key, tuple(fields["names"]), shapes, numels, int(fields["padding"]))
+
+
+@functools.lru_cache(maxsize=4096)  # Hundreds of ranks repeat the same description.
+def _backing(
+    path: str,
+    key: str,
+    names: tuple[str, ...],
+    shapes: tuple[tuple[int, ...], ...],
+    numels: tuple[int, ...],
+    padding: int,
+) -> Backing:
+    plain_names = tuple(join_key(path, clean_key(name)) for name in names)
+    backing = Backing(modern_key(join_key(path, key)), plain_names, shapes, padding)
+    if len(names) != len(shapes) or backing.numels != list(numels):
         raise ValueError(f"the names, shapes and sizes of {backing.key!r} disagree")
-    if backing.padding < 0 or any(size < 0 for shape in backing.shapes for size in shape):
-        raise ValueError(f"{backing.key!r} has a negative size")
+    if padding < 0 or any(not isinstance(size, int) or size < 0 for shape in shapes for size in shape):
+        raise ValueError(f"{backing.key!r} has an impossible size")
     return backing
 
 

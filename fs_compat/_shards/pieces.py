@@ -15,7 +15,8 @@ class Pieces:
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "Pieces":
-        return Pieces((tensor.detach().reshape(-1),), tuple(tensor.shape), tensor.dtype)
+        flat = tensor if tensor.dim() == 1 and not tensor.requires_grad else tensor.detach().reshape(-1)
+        return Pieces((flat,), tuple(tensor.shape), tensor.dtype)
 
     @staticmethod
     def chain(items: Sequence["Pieces"]) -> "Pieces":
@@ -39,7 +40,7 @@ class Pieces:
                 break
             length = part.numel()
             if start < length:
-                parts.append(part[max(start, 0) : stop])
+                parts.append(part if start <= 0 and length <= stop else part[max(start, 0) : stop])
             start, stop = start - length, stop - length
         return Pieces(tuple(parts), shape, self.dtype)
 

@@ -2,8 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from fs_compat._shards.metadata import Layout, ShardError, is_metadata, parse_metadata
 from fs_compat.convert import _infer, _paths
@@ -60,7 +63,9 @@ def read_checkpoint(sources: _paths.Source | Sequence[_paths.Source], options: R
     checkpoint.files = _paths.find_files(sources, checkpoint.notes)
     if not 0 <= (options.keep_rank or 0) < len(checkpoint.files):
         raise ConvertError(f"there is no rank {options.keep_rank} among {len(checkpoint.files)} files")
-    checkpoint.trees = [load_file(file, options.trust_pickle, origins) for file in checkpoint.files]
+    for file in checkpoint.files:
+        checkpoint.trees.append(load_file(file, options.trust_pickle, origins))
+        _share_metadata(checkpoint.trees[0], checkpoint.trees[-1])
     if options.optimizer_files is not None:
         _add_optimizer_files(checkpoint, options, origins)
     _settle_order(checkpoint)
@@ -76,6 +81,16 @@ def read_checkpoint(sources: _paths.Source | Sequence[_paths.Source], options: R
     return checkpoint
 
 
+def _share_metadata(first: Any, latest: Any) -> None:
+    """Each rank describes every parameter, and hundreds of copies of that would fill memory."""
+    for path in find(latest, is_metadata):
+        known, units = (get(tree, (*path, "param_metadata")) for tree in (first, latest))
+        if isinstance(known, list) and isinstance(units, list):
+            for index, (unit, own) in enumerate(zip(known, units, strict=False)):
+                if repr(unit) == repr(own):
+                    units[index] = unit
+
+
 def _add_optimizer_files(checkpoint: Checkpoint, options: ReadOptions, origins: set[str]) -> None:
     files = _paths.find_files(options.optimizer_files or (), checkpoint.notes)
     checkpoint.other_files += files
@@ -87,12 +102,12 @@ def _add_optimizer_files(checkpoint: Checkpoint, options: ReadOptions, origins: 
             raise ConvertError(f"there are {len(checkpoint.files)} files of weights, but {len(files)} of the optimizer")
         checkpoint.trees += [{} for _ in files[1:]]  # one full state dict, and each rank's optimizer
         checkpoint.files += files[1:]
-    for rank, tree in enumerate(checkpoint.trees):
-        if rank == 0 and (is_state_dict(tree) or not isinstance(tree, Mapping)):
-            checkpoint.trees = [{"model": each} for each in checkpoint.trees]
-        if "optimizer" in checkpoint.trees[rank]:
-            raise ConvertError(f"{checkpoint.files[rank]} already has an entry 'optimizer'")
-        checkpoint.trees[rank] = {**checkpoint.trees[rank], "optimizer": saved[rank] if rank < len(saved) else None}
+    trees = checkpoint.trees
+    if is_state_dict(trees[0]) or not all(isinstance(tree, Mapping) for tree in trees):
+        trees = [{"model": tree} for tree in trees]
+    if "optimizer" in trees[0]:
+        raise ConvertError(f"{checkpoint.files[0]} already has an entry 'optimizer'")
+    checkpoint.trees = [{**tree, "optimizer": own} for tree, own in zip_longest(trees, saved[: len(trees)])]
 
 
 def _settle_order(checkpoint: Checkpoint) -> None:
@@ -168,7 +183,7 @@ def _read_models(checkpoint: Checkpoint, options: ReadOptions) -> None:
     described = {path: best_layout(path) for path in dict.fromkeys([*chosen, *found])}
     if layouts and not any(described[path][1] for path in chosen) and options.weights_key is None:
         raise ConvertError(f"{checkpoint.files[0]}: the metadata does not describe the weights; it is another model's")
-    errors = []
+    largest = max(chosen, key=lambda path: (bool(described[path][1]), _elements(get(tree, path))))
     for path, (metadata_path, each) in described.items():
         if path not in chosen:
             if each:
@@ -177,15 +192,17 @@ def _read_models(checkpoint: Checkpoint, options: ReadOptions) -> None:
         try:
             model = read_model(path, checkpoint.at(path), each, checkpoint.labels, options.keep_rank or 0)
         except ConvertError as error:
-            if each or len(chosen) == 1:
+            if each or path == largest:
                 raise
-            errors.append(error)
-            checkpoint.left_out[path] = str(error)
+            if isinstance(error, NoMetadataError):  # Anything else is an entry of the user's, such as metrics.
+                checkpoint.left_out[path] = str(error)
         else:
             model.metadata_path = metadata_path
             checkpoint.models.append(model)
-    if errors and not any(_was_wrapped(model) for model in checkpoint.models):
-        raise next((error for error in errors if isinstance(error, NoMetadataError)), errors[0])
+
+
+def _elements(weights: Mapping[str, Any]) -> int:
+    return sum(value.numel() for value in weights.values() if isinstance(value, torch.Tensor))
 
 
 def _was_wrapped(model: Model) -> bool:
@@ -215,13 +232,16 @@ def _read_optimizers(checkpoint: Checkpoint, options: ReadOptions) -> None:
         saved = checkpoint.at(path)
         if any(isinstance(key, str) for group in saved[0]["param_groups"] for key in group["params"]):
             continue  # already keyed by name
+        values = [value for entry in saved[0]["state"].values() for value in entry.values()]
+        is_plain = "param_id_map" not in saved[0] and any(is_elementwise(v) and v.dim() > 1 for v in values)
         try:
+            if is_plain and not any(_was_wrapped(model) for model in models):
+                raise UnnamedError("its model was not sharded")
             optimizer = read_optimizer(
                 path, saved, models, checkpoint.labels, options.keep_rank or 0, options.param_order
             )
         except UnnamedError as error:
-            values = [value for entry in saved[0]["state"].values() for value in entry.values()]
-            if "param_id_map" not in saved[0] and any(is_elementwise(v) and v.dim() > 1 for v in values):
+            if is_plain:
                 checkpoint.entry_notes.append(f"{show(path)!r} was not sharded, and stays keyed by position")
             else:
                 checkpoint.left_out[path] = str(error)

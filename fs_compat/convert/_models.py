@@ -104,19 +104,14 @@ def _read_whole(
     first = dicts[0]
     where = f"{labels[0]}{f' at {show(path)!r}' if path else ''}"
     tensors = {key: value for key, value in first.items() if isinstance(value, torch.Tensor)}
-    # Unflattened shards have the plain model's keys, and no tensor of more than one dimension.
-    all_vectors = all(value.dim() <= 1 for key, value in tensors.items() if key.endswith(("weight", "bias")))
-    from_local_state_dict = "_fpw_module" in module_versions(first)
-    matrices = any(value.dim() > 1 for value in tensors.values())
-    unflattened = all_vectors and (from_local_state_dict or not matrices) and any("weight" in key for key in tensors)
-    if layout is None and (unflattened or any(is_flat_key(key) for key in tensors)):
+    # With state_dict_on_rank_0_only, the other ranks save an empty dict.
+    copies = {rank: weights for rank, weights in enumerate(dicts) if isinstance(weights, Mapping) and weights}
+    unlike = [key for key in first if not all(same_value(first[key], c.get(key)) for c in list(copies.values())[1:])]
+    if layout is None and _looks_sharded(first, tensors, may_differ=bool(unlike) or len(copies) == 1):
         raise NoMetadataError(
             f"{where} holds a shard from fairscale's local_state_dict(), but not the local_metadata_dict() that gives "
             f"its parameters' names and shapes. {RECIPE}"
         )
-    # With state_dict_on_rank_0_only, the other ranks save an empty dict.
-    copies = {rank: weights for rank, weights in enumerate(dicts) if isinstance(weights, Mapping) and weights}
-    unlike = [key for key in first if not all(same_value(first[key], c.get(key)) for c in list(copies.values())[1:])]
     buffers = layout.buffer_names if layout else ()
     trained = [key for key in tensors if clean_key(key) not in buffers and not key.endswith(STATISTICS)]
     own = [key for key in trained if key in unlike]
@@ -135,6 +130,17 @@ def _read_whole(
     model.unlike_experts = [clean_key(key) for key in own]
     model.unlike_buffers = [clean_key(key) for key in unlike if key not in own]
     return model
+
+
+def _looks_sharded(saved: Mapping[str, Any], tensors: Mapping[str, torch.Tensor], may_differ: bool) -> bool:
+    """Unflattened shards have the plain model's keys, and no weight of more than one dimension."""
+    if any(is_flat_key(key) for key in tensors):
+        return True
+    weights = [value for key, value in tensors.items() if key.endswith(("weight", "bias"))]
+    if not may_differ or not weights or any(value.dim() > 1 for value in weights):
+        return False
+    # A loss's class weights are a state dict of one vector too.
+    return "_fpw_module" in module_versions(saved) or (len(weights) > 1 and not module_versions(saved))
 
 
 def _finish(state: Mapping[str, Any], saved: Mapping[str, Any], reorder: bool = True) -> dict[str, Any]:

@@ -20,8 +20,8 @@ _AMBIGUOUS = (
 )
 _NO_FIT = "its sizes do not fit the model's parameters in their order. If it had another order, pass --param-order"
 _NEEDS_METADATA = (
-    "a full state dict does not say which of its tensors were this optimizer's parameters. Pass --metadata: see "
-    "'Files with no metadata' in docs/checkpoints.md"
+    "a full state dict does not say which of its tensors were this optimizer's parameters. Give every rank's file, and "
+    "pass --metadata: see 'Files with no metadata' in docs/checkpoints.md"
 )
 
 
@@ -99,6 +99,9 @@ def read_optimizer(
             if "param_id_map" in first:
                 return _read_gathered(path, first, slots, is_inferred, keep_rank)
             groups = _match(first, slots, len(dicts), order)
+            matched = sum(slot.backing.numel for group in groups for slot in group)
+            if is_inferred and order is None and 3 * matched < 2 * sum(slot.backing.numel for slot in slots):
+                raise UnnamedError(_NEEDS_METADATA)  # Some ranks' shares may fit a few tensors by chance.
             return Optimizer(path, first, groups, _merge(dicts, groups, labels, keep_rank, is_inferred))
         except UnnamedError as error:
             reasons.append(_NEEDS_METADATA if is_inferred else str(error))

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-import torch
 from torch import nn
 
 from fs_compat.policies import Policy
@@ -22,7 +21,7 @@ class Setup:
     ranks: int
     per_parameter: bool  # as `fully_shard` splits them, by rows; otherwise a unit is one flat tensor
     optimizer_slots: int  # tensors of state for each trained parameter
-    compute_dtype: torch.dtype | None = None
+    in_half_precision: bool = False  # gathers and reductions
     reshard_after_forward: bool = True
 
 
@@ -79,7 +78,7 @@ class Plan:
 def make_plan(model: nn.Module, policy: Policy, setup: Setup) -> Plan:
     tree = Tree(model)
     root = _units(tree, units_of(policy, tree), setup)
-    units, rows = [unit for unit in root.walk() if unit.parameters], list(_fold([root], 0, 1))
+    units, rows = [unit for unit in root.walk() if unit.parameters], list(_fold([root], 0))
     gathers = [(unit, 2 if setup.reshard_after_forward and unit is not root else 1) for unit in units]
     gradient_bytes, others = sum(unit.gradient_bytes for unit in units), setup.ranks - 1
     return Plan(
@@ -110,17 +109,17 @@ def _units(tree: Tree, names: Sequence[str], setup: Setup) -> Unit:
             name,
             type(tree.modules[name]).__name__,
             sum(parameter.numel() for parameter in parameters),
-            shard_bytes=_shard_bytes(parameters, setup, None),
-            gradient_bytes=_shard_bytes(trained, setup, None),
-            gather_bytes=_shard_bytes(parameters, setup, setup.compute_dtype) * setup.ranks,
-            reduce_bytes=_shard_bytes(trained, setup, setup.compute_dtype) * setup.ranks,
+            shard_bytes=_shard_bytes(parameters, setup),
+            gradient_bytes=_shard_bytes(trained, setup),
+            gather_bytes=_shard_bytes(parameters, setup, setup.in_half_precision) * setup.ranks,
+            reduce_bytes=_shard_bytes(trained, setup, setup.in_half_precision) * setup.ranks,
         )
     for name in names:
         units[next(outer for outer in enclosing(name) if outer in units)].children.append(units[name])
     return units[""]
 
 
-def _shard_bytes(parameters: Sequence[nn.Parameter], setup: Setup, dtype: torch.dtype | None) -> int:
+def _shard_bytes(parameters: Sequence[nn.Parameter], setup: Setup, halved: bool = False) -> int:
     """Padding included."""
     total = 0
     for own in {parameter.dtype for parameter in parameters}:
@@ -129,7 +128,7 @@ def _shard_bytes(parameters: Sequence[nn.Parameter], setup: Setup, dtype: torch.
             elements = sum(-(-shape[0] // setup.ranks) * math.prod(shape[1:]) for shape in shapes)
         else:
             elements = -(-sum(math.prod(shape) for shape in shapes) // setup.ranks)
-        total += elements * (dtype or own).itemsize
+        total += elements * (2 if halved else own.itemsize)
     return total
 
 
@@ -141,14 +140,15 @@ def _shape(unit: Unit) -> object:
     return _without_numbers(unit.name), unit.kind, unit.parameters, unit.gradient_bytes, *map(_shape, unit.children)
 
 
-def _fold(siblings: Sequence[Unit], depth: int, times: int) -> Iterator[Row]:
-    alike: dict[object, list[Unit]] = {}
-    for unit in siblings:
-        alike.setdefault(_shape(unit), []).append(unit)
-    for first, *rest in alike.values():
-        count = times * (1 + len(rest))
-        yield Row(depth, _without_numbers(first.name) if count > 1 else first.name, count, first)
-        yield from _fold(first.children, depth + 1, count)
+def _fold(units: Sequence[Unit], depth: int) -> Iterator[Row]:
+    groups: dict[object, list[Unit]] = {}
+    for unit in units:
+        groups.setdefault(_shape(unit), []).append(unit)
+    for alike in groups.values():
+        columns = zip(*(unit.name.split(".") for unit in alike), strict=True)
+        name = ".".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
+        yield Row(depth, name, len(alike), alike[0])
+        yield from _fold([child for unit in alike for child in unit.children], depth + 1)
 
 
 def _flags(rows: Sequence[Row], tree: Tree, setup: Setup) -> Iterator[str]:

@@ -8,7 +8,6 @@ from torch import nn
 
 from fs_compat.policies._tree import Tree, enclosing, has_forward
 
-
 # What each policy chose for the modules below a root. It is kept apart so that a policy can be pickled.
 _answers: "WeakKeyDictionary[Policy, WeakKeyDictionary[nn.Module, bool]]" = WeakKeyDictionary()
 

@@ -157,6 +157,19 @@ def test_the_users_other_entries_are_carried_over(saved, tmp_path):
     assert report.notes == ("these entries differ between ranks, and rank 0's are kept: rng",)
 
 
+def test_other_dicts_of_tensors_are_not_taken_for_shards(saved, tmp_path):
+    criterion = torch.nn.CrossEntropyLoss(torch.ones(11)).state_dict()
+    files = [{**file, "criterion": criterion, "log": {"train.loss": torch.tensor(r)}} for r, file in enumerate(saved)]
+    result = merged(save_all(files, tmp_path / "in"), tmp_path)
+    assert_same([result["criterion"], result["log"]], [criterion, files[0]["log"]])
+
+
+def test_the_optimizer_of_an_unsharded_model_stays_as_it_is(tmp_path):
+    state = {"state": {0: {"momentum_buffer": torch.ones(2, 2)}}, "param_groups": [{"params": [0]}]}
+    torch.save(checkpoint := {"model": {"weight": torch.eye(2)}, "optimizer": state}, tmp_path / "in.pt")
+    assert_same(merged(tmp_path / "in.pt", tmp_path), checkpoint)
+
+
 def test_unknown_classes_become_plain_data_unless_trusted(saved, tmp_path):
     config = Config(7, Mode.FAST)
     config.parent = config

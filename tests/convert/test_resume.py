@@ -21,7 +21,7 @@ from fs_compat.convert import convert
 from fs_compat.convert._matching import assignments
 from tests.convert.saving import Network, adamw, local, save_all, save_rank, sharded, train
 from tests.support.equality import TOLERANCE, assert_same
-from tests.support.libraries import on_fairscale
+from tests.support.libraries import on_fairscale, on_fs_compat
 from tests.support.ranks import on_ranks
 
 FULL = StateDictOptions(full_state_dict=True)
@@ -130,6 +130,23 @@ def test_three_ranks_of_fairscale_go_on_as_another_number(stopped, ranks, tmp_pa
 
     resumed = on_fairscale(lambda lib: {case: resume(lib, case) for case in CASES}, ranks)[0]
     assert_same(resumed, {case: ends[case.split()[0]] for case in CASES}, TOLERANCE[torch.float32])
+
+
+def test_the_files_of_fs_compat_convert_as_those_of_fairscale(stopped, tmp_path):
+    def job(lib):
+        model, optimizer = start(lib, "flat")
+        train(model, optimizer, BEFORE)
+        for kind, weights in {"local": local(model), "full": {"weights": model.state_dict()}}.items():
+            save_rank({**weights, "optimizer": optimizer.state_dict(), "step": len(BEFORE)}, tmp_path / kind)
+
+    def merged(folder):
+        convert(folder, tmp_path / "out.pt", force=True)
+        checkpoint = torch.load(tmp_path / "out.pt")
+        return dict(sorted(checkpoint["weights"].items())), checkpoint["optimizer"]
+
+    on_fs_compat(job, 3)
+    for kind in ("local", "full"):
+        assert_same(merged(tmp_path / kind), merged(stopped[0] / f"flat {kind} per-rank"), TOLERANCE[torch.float32])
 
 
 def test_a_step_that_was_saved_as_a_number_becomes_a_tensor_for_each_name(saved, tmp_path):

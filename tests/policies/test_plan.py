@@ -79,7 +79,7 @@ def test_small_units_a_heavy_root_and_ties_are_flagged(plan):
 def test_frozen_parameters_and_mixed_precision():
     model = Language()
     model.layers.requires_grad_(False)
-    setup = Setup(ranks=1, per_parameter=False, optimizer_slots=1, compute_dtype=torch.bfloat16)
+    setup = Setup(ranks=1, per_parameter=False, optimizer_slots=1, in_half_precision=True)
     planned = make_plan(model, by_class("AttentionBlock"), setup)
     assert planned.optimizer_bytes == planned.gradient_bytes == 4 * (31 * 6 + 31) == 2 * planned.largest_gather_bytes
     assert (planned.gather_traffic, planned.collectives) == (0, 0)

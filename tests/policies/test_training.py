@@ -70,6 +70,9 @@ def test_sharded_training_follows_the_plain_model(engine, ways):
 
     def job():
         os.environ["FS_COMPAT_ENGINE"] = engine
+        with torch.profiler.profile() as profile:
+            apply_policy(Language())(torch.zeros(1, 1, dtype=torch.long))
+        assert any(event.name.startswith("FSDP::") for event in profile.events()) == (engine == "fsdp2")
         return [{way: run(build, way) for way in [None, *ways]} for build in POLICIES]
 
     for rank in on_ranks(job, 2):
