@@ -42,7 +42,7 @@ class Notebook:
             message = f"is not a valid notebook: broken JSON ({error.msg})"
             raise SourceError(about_file(codes.BROKEN_NOTEBOOK, path, message, error.lineno)) from None
         except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
-            message = "is not a valid notebook: it has no list of cells, each with a type and a source"
+            message = "is not a valid notebook: it has no list of cells, each with a known type and a source"
             raise SourceError(about_file(codes.BROKEN_NOTEBOOK, path, message)) from None
         stem = "_ipython_"
         while any(stem in code for _, code, _ in found):
@@ -102,6 +102,8 @@ def _code_cells(document: Any) -> Iterator[tuple[int, str, tuple[str | int, ...]
         if not isinstance(sheet["cells"], list):
             raise TypeError
         for index, cell in enumerate(sheet["cells"]):
+            if cell["cell_type"] not in ("code", "markdown", "raw", "heading", "html"):
+                raise ValueError
             if cell["cell_type"] == "code":
                 if not isinstance(cell[key], str | list):
                     raise TypeError

@@ -108,7 +108,16 @@ def test_another_languages_notebook_has_no_code():
 
 @pytest.mark.parametrize(
     "data",
-    [b"", b'{"cells": [\n<<<<<<< HEAD', b"[]", b"{}", b'{"cells": 1}', b'{"cells": [1]}', b"[" * 100_000]
+    [
+        b"",
+        b'{"cells": [\n<<<<<<< HEAD',
+        b"[]",
+        b"{}",
+        b'{"cells": 1}',
+        b'{"cells": [1]}',
+        b'{"cells": [{"cell_type": "Code"}]}',
+        b"[" * 100_000,
+    ]
     + [b'{"cells": [{"cell_type": "code", "source": %s}]}' % source for source in (b"null", b"[1]", b"{}")],
     ids=lambda data: repr(data[-20:]),
 )
