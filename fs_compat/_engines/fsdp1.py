@@ -1,6 +1,5 @@
 """A flattened unit on torch's FullyShardedDataParallel."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import nn
 from torch.distributed import fsdp
 
 from fs_compat._engines.protocol import Body, Settings, StandIn
+from fs_compat._shards.bundle import Bundle
 from fs_compat._torch.fsdp1 import Unit
 
 
@@ -18,7 +18,8 @@ def backward_prefetch(device: torch.device) -> fsdp.BackwardPrefetch | None:
 
 
 class Fsdp1:
-    def __init__(self, shards: Sequence[nn.Parameter], settings: Settings) -> None:
+    def __init__(self, bundles: Sequence[Bundle], settings: Settings) -> None:
+        shards = [bundle.parameter for bundle in bundles]
         self._shards, self._settings = shards, settings
         self._data = [shard.data for shard in shards]
         self._stand_in = StandIn(shards, settings.world_size, settings.device)
@@ -32,6 +33,7 @@ class Fsdp1:
                 settings.compute_dtype, settings.reduce_dtype, cast_root_forward_inputs=False
             ),
             device_id=settings.device,
+            limit_all_gathers=settings.device.type != "cpu",
         )
         self._unit = Unit(self.module, shards[0] if shards else None)
         self._unit.set_divisors(settings.predivide, settings.postdivide)
@@ -50,7 +52,7 @@ class Fsdp1:
         self._frees_itself = self._settings.reshard and bool(self._shards)  # torch never frees a root.
 
     def forward(self, body: Body) -> None:
-        self._unit.forward(functools.partial(body, self._shards))
+        self._unit.forward(body)
         self._drop_view()
         if self._frees_itself and not self._unit.in_backward:
             self._unit.free()

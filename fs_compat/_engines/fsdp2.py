@@ -13,68 +13,73 @@ from torch.distributed.tensor import DTensor, Shard
 
 from fs_compat._engines import differences
 from fs_compat._engines.protocol import Body, Settings, StandIn
+from fs_compat._engines.swap import Swap
+from fs_compat._shards.bundle import Bundle
 from fs_compat._torch import fsdp2 as insides
 
 _mesh_of = functools.lru_cache(maxsize=16)(DeviceMesh.from_group)
 
 
-class _Parameter:
+class _Parameter(Swap):
     """The user's plain shard, the DTensor that torch keeps over the same memory, and the gradient between them."""
 
-    def __init__(self, shard: nn.Parameter, mesh: DeviceMesh) -> None:
-        self.shard, self._mesh = shard, mesh
-        self.distributed = nn.Parameter(self._distribute(shard.data))
-        self.whole: Any = None
-        self.unreduced: torch.Tensor | None = None
-        self._showed_unreduced = self.had_gradient = False
+    def __init__(self, bundle: Bundle, mesh: DeviceMesh) -> None:
+        super().__init__(bundle.parameter)
+        self._bundle, self._mesh = bundle, mesh
+        self.distributed = nn.Parameter(self._distribute(self.local))
+        self._gathered: Any = None
+        self._left_unreduced = self._has_gradient = False
 
     def _distribute(self, local: torch.Tensor) -> DTensor:
         return DTensor.from_local(local, self._mesh, [Shard(0)], run_check=False)
 
-    def take_gradient(self) -> None:
-        gradient, self.shard.grad = self.shard.grad, None
+    def follow(self, gathered: nn.Parameter) -> None:
+        """torch frees and refills the memory of `gathered` in place, so one view of it serves for good."""
+        if gathered is not self._gathered:
+            self._gathered = gathered
+            self.whole = gathered.data if self._bundle.flat else self._bundle.views(gathered.data)[0]
+
+    def lend_gradient(self) -> None:
+        """Hand torch a reduced gradient to add to. One from no_sync() stays, for autograd to add to."""
+        gradient = self.parameter.grad
         if gradient is None:
-            if self._showed_unreduced:  # zero_grad() came after no_sync().
+            if self._left_unreduced and not hasattr(self.parameter, "_is_shared"):  # zero_grad() came in between.
                 self.distributed.grad = None
-        elif gradient.shape == self.shard.shape:
-            self.distributed.grad = self._distribute(gradient)
+        elif gradient.shape == self.local.shape and not self._left_unreduced:
+            self.distributed.grad, self.parameter.grad = self._distribute(gradient), None
+        self._has_gradient = self.distributed.grad is not None
+
+    def send_gradient(self) -> None:
+        """Every rank must send the same parameters, whichever branch it took."""
+        gathered, gradient = self._gathered, self.take_gradient()
+        if gradient is None:
+            gathered.grad = gathered.new_zeros(gathered.shape)
         else:
-            self.unreduced = gradient.data
-        self._showed_unreduced, self.had_gradient = False, self.distributed.grad is not None
+            self._has_gradient, padding = True, gathered.numel() - gradient.numel()
+            gathered.grad = nn.functional.pad(gradient.reshape(-1), (0, padding)) if padding else gradient.reshape(-1)
 
-    def collect(self) -> None:
-        """Move what autograd has computed to `unreduced`."""
-        if self.whole is not None and (gradient := self.whole.grad) is not None:
-            self.unreduced = gradient if self.unreduced is None else self.unreduced.add_(gradient)
-            self.whole.grad = None
-
-    def return_gradient(self) -> None:
-        shard, gradient = self.shard, self.unreduced
-        if gradient is not None:  # As in fairscale, `.grad` is whole under no_sync(), so that zero_grad() reaches it.
-            if shard.grad is not None and shard.grad.shape == gradient.shape:
-                gradient += shard.grad
-            shard.grad = torch.empty_like(shard)
-            shard.grad.data = gradient
-            self.unreduced, self._showed_unreduced = None, True
-        elif isinstance(reduced := self.distributed.grad, DTensor):
+    def return_gradient(self, sync: bool) -> None:
+        self._left_unreduced = not sync and self.parameter.grad is not None
+        if not self._left_unreduced and isinstance(reduced := self.distributed.grad, DTensor):
             self.distributed.grad, gradient = None, reduced.to_local()
-            if not self.had_gradient:
+            if not self._has_gradient:
                 if not gradient.any():  # No rank used the parameter.
                     return
                 differences.branches_by_rank()
-            shard.grad = gradient if shard.grad is None else shard.grad.add_(gradient)
+            self.add_gradient(gradient)
 
 
 class Fsdp2:
-    def __init__(self, shards: Sequence[nn.Parameter], settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, bundles: Sequence[Bundle], settings: Settings) -> None:
+        self._settings, shards = settings, [bundle.parameter for bundle in bundles]
         mesh = _mesh_of(settings.group, settings.device.type)
         # torch's own shards are replaced below, so they need no memory.
-        self.module: Any = StandIn(shards, settings.world_size, "meta")
+        stand_in: Any = StandIn(shards, settings.world_size, "meta")
+        self.module: Any = stand_in
         on_gpu = settings.device.type != "cpu"
         with torch.get_device_module(settings.device).device(settings.device) if on_gpu else contextlib.nullcontext():
             fsdp.fully_shard(
-                self.module,
+                stand_in,
                 mesh=mesh,
                 reshard_after_forward=settings.reshard,
                 mp_policy=fsdp.MixedPrecisionPolicy(
@@ -82,7 +87,7 @@ class Fsdp2:
                 ),
                 offload_policy=fsdp.CPUOffloadPolicy() if settings.offload else fsdp.OffloadPolicy(),
             )
-        self._parameters = [_Parameter(shard, mesh) for shard in shards]
+        self._parameters = [_Parameter(bundle, mesh) for bundle in bundles]
         for name, parameter in zip(self.module.names, self._parameters, strict=True):
             setattr(self.module, name, parameter.distributed)
         # gloo has no scaled sum, and under some releases of torch it sums when asked for a mean.
@@ -91,7 +96,7 @@ class Fsdp2:
         self._reduce = insides.reducer(self.module) if shards else None
         self._queue_final_callback = insides.final_callback_queuer(self.module)
         self._sync = True
-        self._in_pass = self._freed_in_pass = False
+        self._in_pass = self._in_backward = self._freed_in_pass = False
 
     def lead(self, inner: Sequence[Any]) -> None:
         self.module.inner = nn.ModuleList(engine.module for engine in inner)
@@ -103,8 +108,12 @@ class Fsdp2:
     def _run(self, body: Body) -> tuple[torch.Tensor, ...]:
         self._gather_again()
         for name, parameter in zip(self.module.names, self._parameters, strict=True):
-            parameter.whole = getattr(self.module, name).requires_grad_(parameter.shard.requires_grad)
-        return body([parameter.whole for parameter in self._parameters])
+            parameter.follow(getattr(self.module, name))
+            parameter.show()
+        starts = body()
+        if not self._in_backward:
+            self.stop()
+        return starts
 
     def _gather_again(self) -> None:
         """torch expects one backward for each unit, and may not gather for a second."""
@@ -119,26 +128,24 @@ class Fsdp2:
     def begin_backward(self) -> None:
         self._queue_final_callback()
         self._gather_again()
-        if not self._in_pass:
-            self._in_pass = True
+        if not self._in_backward:
             for parameter in self._parameters:
-                parameter.take_gradient()
+                if not self._in_pass:
+                    parameter.lend_gradient()
+                parameter.show()
+            self._in_pass = self._in_backward = True
 
     @torch.no_grad()
     def end_backward(self) -> None:
+        self._in_backward = False
+        self.stop()
         if self._reduce is None:
             return
-        for parameter in self._parameters:
-            parameter.collect()
-        trained = [parameter for parameter in self._parameters if parameter.shard.requires_grad]
-        has_gradients = any(parameter.unreduced is not None for parameter in trained)
+        trained = [each for each in self._parameters if each.parameter.requires_grad]
+        has_gradients = any(each.parameter.grad is not None for each in trained)
         if has_gradients and self._sync:
-            # Every rank must send the same parameters, whichever branch it took.
             for parameter in trained:
-                whole, gradient, parameter.unreduced = parameter.whole, parameter.unreduced, None
-                parameter.had_gradient |= gradient is not None
-                whole.grad = whole.new_zeros(whole.shape) if gradient is None else gradient
-            del gradient
+                parameter.send_gradient()
         if has_gradients or not (trained or self._freed_in_pass):
             self._reduce()
             self._freed_in_pass = True
@@ -146,11 +153,12 @@ class Fsdp2:
     @torch.no_grad()
     def finish(self) -> None:
         for parameter in self._parameters:
-            parameter.return_gradient()
+            parameter.return_gradient(self._sync)
         self._in_pass = self._freed_in_pass = False
 
     def free(self) -> None:
         self.module.reshard()
 
     def stop(self) -> None:
-        pass
+        for parameter in self._parameters:
+            parameter.hide()

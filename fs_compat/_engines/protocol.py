@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-# Takes the gathered tensors, runs the user's module, and returns the outputs at which its backward starts.
-Body = Callable[[Sequence[torch.Tensor]], tuple[torch.Tensor, ...]]
+# Runs the user's module, and returns the outputs at which its backward starts.
+Body = Callable[[], tuple[torch.Tensor, ...]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +32,10 @@ class Settings:
 
 
 class Engine(Protocol):
-    """Built from the unit's shards and its `Settings`. Between passes, a shard's `.grad` is the only record of it."""
+    """Built from a unit's bundles and its `Settings`.
+
+    During a forward or a backward, each parameter's `.data` is the gathered tensor. In between it is the shard.
+    """
 
     def lead(self, inner: Sequence["Engine"]) -> None:
         """Become the root of these engines, which are of the same class. Called once, or never on those led."""
@@ -69,5 +72,5 @@ class StandIn(nn.Module):
             whole = torch.empty(shard.numel() * world_size, dtype=shard.dtype, device=device)
             self.register_parameter(name, nn.Parameter(whole))
 
-    def forward(self, run: Callable[[], tuple[torch.Tensor, ...]]) -> tuple[torch.Tensor, ...]:
-        return run()
+    def forward(self, body: Body) -> tuple[torch.Tensor, ...]:
+        return body()

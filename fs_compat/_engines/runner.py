@@ -32,17 +32,17 @@ class TrainingState(enum.Enum):
     SUMMON_FULL_PARAMS = enum.auto()
 
 
-def _engine_for(shards: Sequence[torch.nn.Parameter], settings: Settings, is_root: bool) -> Engine:
-    if settings.world_size == 1 or not (shards or is_root):
-        return Single(shards, settings)
+def _engine_for(bundles: Sequence[Bundle], settings: Settings, is_root: bool) -> Engine:
+    if settings.world_size == 1 or not (bundles or is_root):
+        return Single(bundles, settings)
     # FSDP1 cuts a unit's parameters as one tensor. Only FSDP2 cuts each on its own, as fairscale does unflattened.
     if settings.engine == "fsdp1" and settings.flat:
         from fs_compat._engines.fsdp1 import Fsdp1
 
-        return Fsdp1(shards, settings)
+        return Fsdp1(bundles, settings)
     from fs_compat._engines.fsdp2 import Fsdp2
 
-    return Fsdp2(shards, settings)
+    return Fsdp2(bundles, settings)
 
 
 def _call_if_alive(method: Callable[[], Any], tensor: torch.Tensor) -> None:
@@ -58,14 +58,13 @@ class Call:
         self.start = self.end = next(_clock)
         self.weights: list[Sequence[torch.Tensor]] = []
         self.backward_pass = NO_PASS
-        self.awaited = 0
         self.result: Any = None
         self.error: BaseException | None = None
 
-    def run(self, function: Callable[[], Any], wholes: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    def run(self, function: Callable[[], Any]) -> tuple[torch.Tensor, ...]:
         runner, first_node = self.runner, next_node_number()
         try:
-            self.weights = [bundle.views(whole) for bundle, whole in zip(runner.bundles, wholes, strict=True)]
+            self.weights = [bundle.views(bundle.parameter) for bundle in runner.flat]
             runner.bind(self.weights)
             self.result = function()
         except BaseException as error:  # Let torch end its forward, so that the model can run again.
@@ -75,14 +74,14 @@ class Call:
             self.end = next(_clock)
         if not torch.is_grad_enabled():
             return ()
-        self.awaited = runner.watch(wholes)
+        runner.watch()
         if starts := backward_starts(self.result, first_node):
             runner.tree.pending.add(self)
             for tensor in starts:
                 tensor.register_hook(self._begin_backward)
         return starts
 
-    @unserializable_hook
+    @unserializable_hook  # type: ignore[untyped-decorator]
     def _begin_backward(self, gradient: torch.Tensor) -> None:
         self.runner.tree.begin_backward(self)
 
@@ -94,7 +93,8 @@ class Runner:
         self.tree, self.settings = tree, settings
         self.bundles = [bundle for bundle in bundles if bundle.numel]
         self.shards = [bundle.parameter for bundle in self.bundles]
-        self.engine = _engine_for(self.shards, settings, is_root)
+        self.flat = [bundle for bundle in self.bundles if bundle.flat]
+        self.engine = _engine_for(self.bundles, settings, is_root)
         self.state = TrainingState.IDLE
         self.sync, self.holds_unreduced = True, False
         self.call: Call | None = None  # The one whose backward is under way.
@@ -132,20 +132,20 @@ class Runner:
         return result
 
     def _rest_after_forward(self) -> None:
-        keeps = not self.settings.reshard
-        self.writes_when_gathered = self._writes() if keeps else None
-        if not (keeps and self.settings.flat):  # fairscale's flat weights stay usable for as long as they are gathered.
+        if self.settings.reshard:
             self.rest()
+        else:  # As in fairscale, flat weights stay usable for as long as they are gathered.
+            self.writes_when_gathered = self._writes()
 
     def _writes(self) -> list[int]:
         return [times_written(shard) for shard in self.shards]
 
     def bind(self, weights: Sequence[Sequence[torch.Tensor]]) -> None:
-        for bundle, views in zip(self.bundles, weights, strict=True):
+        for bundle, views in zip(self.flat, weights, strict=True):
             bundle.bind(views)
 
     def rest(self) -> None:
-        for bundle in self.bundles:
+        for bundle in self.flat:
             bundle.rest()
 
     def free(self) -> None:
@@ -158,29 +158,26 @@ class Runner:
         self.sync = sync
         self.engine.set_sync(sync)
 
-    def watch(self, wholes: Sequence[torch.Tensor]) -> int:
-        """Listen for the gradients, and return how many there will be."""
-        trained = [whole for whole in wholes if whole.requires_grad]
-        for whole in trained:
-            if id(whole) not in self._hooks:
+    def watch(self) -> None:
+        """Listen for the gradients."""
+        for shard in self.shards:
+            if shard.requires_grad and id(shard) not in self._hooks:
                 # A cycle through a tensor's hooks would never be collected.
                 hook = functools.partial(_call_if_alive, weakref.WeakMethod(self._gradient_arrived))
-                self._hooks[id(whole)] = whole.register_post_accumulate_grad_hook(hook)
-        return len(trained)
+                self._hooks[id(shard)] = shard.register_post_accumulate_grad_hook(hook)
 
-    def _gradient_arrived(self, whole: torch.Tensor) -> None:
+    def _gradient_arrived(self, shard: torch.Tensor) -> None:
         if (call := self.call) is not None:
             self._arrived += call.backward_pass == current_pass()
-            if self._arrived == call.awaited:
+            if self._arrived == len(self.shards):  # Never, if one is frozen and may still be needed.
                 self.tree.end_backward(call)
-        elif self not in self.tree.touched and not self._is_shards_own_gradient(whole):
-            raise RuntimeError(
-                "A gradient reached an FSDP unit's parameters without passing through anything that the unit returned. "
-                "Return the tensors that the loss needs from the unit's forward."
-            )
-
-    def _is_shards_own_gradient(self, whole: Any) -> bool:
-        return whole.grad is None or (whole.grad.shape == whole.shape and any(whole is s for s in self.shards))
+        elif self not in self.tree.touched and not hasattr(shard, "_is_shared"):
+            gradient = shard.grad
+            if gradient is not None and (gradient.shape, gradient.dtype) != (shard.shape, shard.dtype):
+                raise RuntimeError(
+                    "A gradient reached an FSDP unit's parameters without passing through anything that the unit "
+                    "returned. Return the tensors that the loss needs from the unit's forward."
+                )
 
     def begin_backward(self, call: Call) -> None:
         if self.call is not call:

@@ -3,22 +3,27 @@
 from collections.abc import Sequence
 
 import torch
-from torch import nn
 
 from fs_compat._engines.protocol import Body, Settings
+from fs_compat._engines.swap import Swap
+from fs_compat._shards.bundle import Bundle
 
 
 class Single:
-    """Computes on the parameters themselves, or on copies if another dtype, device or scale is asked for."""
+    """Computes on the parameters as they are, or on copies if another dtype, device or scale is asked for."""
 
-    def __init__(self, shards: Sequence[nn.Parameter], settings: Settings) -> None:
-        self._shards, self._settings = shards, settings
-        self._copies: list[nn.Parameter] = []
-        if settings.compute_dtype or settings.offload or settings.divisor != 1:
-            self._copies = [
-                nn.Parameter(torch.empty_like(shard, dtype=settings.compute_dtype, device=settings.device))
-                for shard in shards
-            ]
+    def __init__(self, bundles: Sequence[Bundle], settings: Settings) -> None:
+        self._settings = settings
+        needs_copies = settings.compute_dtype or settings.offload or settings.divisor != 1
+        self._copies = {
+            Swap(bundle.parameter): torch.empty_like(
+                bundle.parameter, dtype=settings.compute_dtype, device=settings.device
+            )
+            for bundle in (bundles if needs_copies else ())
+        }
+        for swap, copy in self._copies.items():
+            swap.whole = copy
+        self._gradients: dict[Swap, torch.Tensor] = {}
         self._filled, self._in_backward = True, False
         self.free()
 
@@ -26,46 +31,52 @@ class Single:
         pass
 
     def forward(self, body: Body) -> None:
-        self._fill()
-        for copy, shard in zip(self._copies, self._shards, strict=False):
-            copy.requires_grad_(shard.requires_grad)
-        body(self._copies or self._shards)
-        if self._settings.reshard and not self._in_backward:
-            self.free()
+        self._show()
+        body()
+        if not self._in_backward:
+            self.stop()
+            if self._settings.reshard:
+                self.free()
 
     def set_sync(self, sync: bool) -> None:
         pass
 
     def begin_backward(self) -> None:
-        self._in_backward = True
-        self._fill()
+        if not self._in_backward:
+            self._in_backward = True
+            self._collect(1)
+            self._show()
 
-    @torch.no_grad()
     def end_backward(self) -> None:
-        for copy, shard in zip(self._copies, self._shards, strict=False):
-            if copy.grad is not None:
-                gradient, copy.grad = copy.grad.to(shard), None
-                if self._settings.divisor != 1:
-                    gradient /= self._settings.divisor
-                shard.grad = gradient if shard.grad is None else shard.grad.add_(gradient)
+        self._collect(self._settings.divisor)
         self._in_backward = False
+        self.stop()
         self.free()
 
     def finish(self) -> None:
-        pass
+        while self._gradients:
+            swap, gradient = self._gradients.popitem()
+            swap.add_gradient(gradient)
 
-    def _fill(self) -> None:
-        if not self._filled:
-            for copy, shard in zip(self._copies, self._shards, strict=False):
+    def _collect(self, divisor: float) -> None:
+        for swap in self._copies:
+            if (gradient := swap.take_gradient()) is not None:
+                gradient = gradient.to(swap.local) if divisor == 1 else gradient.to(swap.local) / divisor
+                self._gradients[swap] = self._gradients[swap].add_(gradient) if swap in self._gradients else gradient
+
+    def _show(self) -> None:
+        for swap, copy in self._copies.items():
+            if not self._filled:
                 copy.untyped_storage().resize_(copy.nbytes)
-                copy.data.copy_(shard.data, non_blocking=True)  # Through `.data`, autograd sees no change.
-            self._filled = True
+                copy.copy_(swap.local, non_blocking=True)
+            swap.show()
+        self._filled = True
 
     def free(self) -> None:
-        if self._filled:
-            for copy in self._copies:
-                copy.untyped_storage().resize_(0)  # The graph still refers to the tensor.
-            self._filled = False
+        for copy in self._copies.values():
+            copy.untyped_storage().resize_(0)  # The graph may still refer to the tensor.
+        self._filled = False
 
     def stop(self) -> None:
-        pass
+        for swap in self._copies:
+            swap.hide()

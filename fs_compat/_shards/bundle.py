@@ -74,10 +74,7 @@ class Bundle:
         if self.flat:
             pieces = whole.split_with_sizes([*self.numels, padding] if padding else self.numels)
             return [p if len(shape) == 1 else p.view(shape) for p, shape in zip(pieces, self.shapes, strict=False)]
-        if whole is not self.parameter:
-            whole = (whole[: self.numel] if padding else whole).view(self.shapes[0])
-            vars(whole).update(vars(self.parameter))  # Users tag their parameters.
-        return [whole]
+        return [(whole[: self.numel] if padding else whole).view(self.shapes[0])]
 
     def bind(self, weights: Sequence[torch.Tensor]) -> None:
         table_of: Any = vars if self.flat else own_parameters

@@ -48,7 +48,7 @@ DEFINED: dict[str, tuple[Feature, str]] = {
     ACTIVATIONS: (Feature.CHECKPOINTING, _CHECKPOINTING),
     "nn.checkpoint.checkpoint_utils": (Feature.HELPERS, "patch_batchnorm"),
     AUTO_WRAP: (Feature.SHARDING, f"{_WRAP} ConfigAutoWrap"),
-    FSDP: (Feature.SHARDING, _FSDP),
+    FSDP: (Feature.SHARDING, f"{_FSDP} alloc_storage_ cast_floats_to_right_precision free_storage_ p_assert"),
     _FLATTEN: (Feature.SHARDING, "FlattenParamsWrapper FlatParameter"),
     SHARDED_DDP: (Feature.SHARDED_OPTIMIZER, "ShardedDataParallel"),
     "optim.oss": (Feature.SHARDED_OPTIMIZER, "OSS"),

@@ -3,7 +3,6 @@
 from typing import Any
 
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel
 
 from fs_compat._torch.support import private, require_attributes
 
@@ -23,11 +22,11 @@ _HANDLE_NAMES = ["flat_param", "_training_state", "_needs_pre_backward_unshard",
 class Unit:
     """One FSDP instance, whose flat parameter is replaced by a shard that the user's optimizer already holds."""
 
-    def __init__(self, state: FullyShardedDataParallel, shard: nn.Parameter | None) -> None:
+    def __init__(self, state: Any, shard: nn.Parameter | None) -> None:
         require_attributes(state, _STATE_NAMES)
         self.state: Any = state
         self.root = self
-        self._handle: Any = state._handle
+        self._handle = self.state._handle
         self._shard: Any = shard
         self._earlier: list[Any] = []
         self._reduced = False
@@ -35,7 +34,7 @@ class Unit:
             require_attributes(self._handle, _HANDLE_NAMES)
             require_attributes(self._handle.flat_param, ["_post_backward_called", "_unpadded_unsharded_size"])
             attributes = vars(self._handle.flat_param)
-            self._lent = {*attributes, *_FlatParameter.__annotations__} - {"_saved_grad_shard"}
+            self._lent = {*attributes, *_FlatParameter.__annotations__}
             vars(shard).update(attributes)
             self._handle.flat_param = self.state.params[0] = self.state.module._parameters["_flat_param"] = shard
 

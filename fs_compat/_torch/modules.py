@@ -34,6 +34,12 @@ class Wrapper(nn.Module):
     def __getitem__(self, key: Any) -> Any:
         return getattr(self, self._inner_name)[key]
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__()  # type: ignore[no-untyped-call,no-any-return]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+
     def _before_conversion(self) -> None:
         """`.to()`, `.half()` or the like is about to change the tensors."""
 
@@ -45,7 +51,7 @@ class Wrapper(nn.Module):
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self._before_conversion()
         try:
-            return super()._apply(*args, **kwargs)
+            return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
         finally:
             self._after_conversion()
 

@@ -42,7 +42,8 @@ def gather_state(root: "Unit", optimizer: torch.optim.Optimizer) -> dict[str, An
     stateful = local.pop("state")
     state: dict[int, dict[str, Any]] = {}
     for local_id, entry in sorted(stateful.items()):
-        columns = {name: _gather_value(*shards[local_id], name, value, root.rank == 0) for name, value in entry.items()}
+        unit, bundle = shards[local_id]
+        columns = {name: _gather_value(unit, bundle, name, value, root.rank == 0) for name, value in entry.items()}
         if root.rank == 0:
             for index, global_id in enumerate(ids[local_id]):
                 state[global_id] = {name: column[index] for name, column in columns.items()}

@@ -135,7 +135,7 @@ def settings_of(unit: "Unit") -> Settings:
         casts = False
     compute_dtype = unit.compute_dtype if casts else None
     return Settings(
-        engine=unit._engine,
+        engine=unit._fsdp_engine,
         group=live_group(unit) if unit.world_size > 1 else None,
         world_size=unit.world_size,
         device=device,

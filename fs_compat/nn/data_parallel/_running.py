@@ -30,12 +30,12 @@ class Model:
 
 def runner_for(unit: "Unit") -> Runner:
     """The unit's runner. Engines are built, or built again, only before the outermost forward."""
-    model, runner = unit._model, unit._runner
+    model, runner = unit._fsdp_model, unit._fsdp_runner
     if model is None or runner is None or model.tree.stopped:
         # A unit that is called directly still runs under its root, as long as that is one.
         root = model.units[0] if model is not None and unit._is_root is False and model.units[0]._is_root else unit
         _start(root)
-        if unit._model is None or unit._model.tree.stopped:
+        if unit._fsdp_model is None or unit._fsdp_model.tree.stopped:
             _start(unit)
     elif model.tree.is_running:
         unit_is_inner = unit is not model.units[0]
@@ -48,8 +48,8 @@ def runner_for(unit: "Unit") -> Runner:
     elif unit is model.units[0]:
         for owner, tables in model.buffers:
             cast_buffers(owner, tables)
-    assert unit._runner is not None
-    return unit._runner
+    assert unit._fsdp_runner is not None
+    return unit._fsdp_runner
 
 
 def _is_outdated(unit: "Unit", model: Model, runner: Runner) -> bool:
@@ -70,7 +70,7 @@ def _start(root: "Unit") -> None:
     everyone = root._units()
     inside, units, guests = set(everyone), [], []
     for unit in everyone:
-        other = unit._model
+        other = unit._fsdp_model
         if other is not None and not other.tree.stopped:
             if other.units[0] not in inside and other.units[0]._is_root:
                 continue  # It stays with another root that also holds it.
@@ -82,7 +82,7 @@ def _start(root: "Unit") -> None:
     tree = Tree([(unit._bundles, _prepare(unit)) for unit in units])
     model = Model(units, tree, [(unit, buffer_tables(unit)) for unit in units], guests)
     for unit, runner in zip(units, tree.runners, strict=True):
-        unit._model, unit._runner = model, runner
+        unit._fsdp_model, unit._fsdp_runner = model, runner
         runner.set_sync(unit._require_backward_grad_sync)
     for owner, tables in model.buffers:
         cast_buffers(owner, tables)
@@ -126,21 +126,19 @@ def cast_buffers(unit: "Unit", tables: list[dict[str, Any]]) -> None:
                         table[name] = buffer.to(unit.compute_device, dtype)
 
 
-def to_compute_dtype(inputs: Any, dtype: torch.dtype) -> Any:
-    """Cast a root's float32 inputs. As in fairscale, no gradient goes back through the cast."""
+def cast_inputs(args: Any, kwargs: Any, source: torch.dtype, target: torch.dtype, detach: bool) -> tuple[Any, Any]:
+    """Cast the tensors that are of dtype `source`. With `detach`, no gradient goes back through the cast."""
 
     def cast(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.dtype != torch.float32:
+        if tensor.dtype != source:
             return tensor
-        if dtype != torch.float16 and torch.is_autocast_enabled(tensor.device.type):
+        if not detach:
+            return tensor.to(target)
+        if source == torch.float32 and target != torch.float16 and torch.is_autocast_enabled(tensor.device.type):
             warn_once(
-                f"fairscale rounded a mixed-precision model's inputs to float16 even with compute_dtype={dtype}. "
+                f"fairscale rounded a mixed-precision model's inputs to float16 even with compute_dtype={target}. "
                 "fs_compat casts them to compute_dtype, so results will differ slightly."
             )
-        return tensor.detach().to(dtype).requires_grad_(tensor.is_leaf and tensor.requires_grad)
+        return tensor.detach().to(target).requires_grad_(tensor.is_leaf and tensor.requires_grad)
 
-    return apply_to_tensors(cast, inputs)
-
-
-def to_float32(inputs: Any) -> Any:
-    return apply_to_tensors(lambda tensor: tensor.float() if tensor.dtype == torch.float16 else tensor, inputs)
+    return apply_to_tensors(cast, args), apply_to_tensors(cast, kwargs)

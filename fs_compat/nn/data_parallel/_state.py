@@ -118,16 +118,16 @@ def begin_load(unit: "Unit", state: dict[str, Any], prefix: str) -> None:
         unit._address_to_inner(state, prefix)
 
 
-def end_load(unit: "Unit", incompatible_keys: Any = None) -> None:
+def end_load(unit: "Unit") -> None:
     loading, unit._loading = unit._loading, None
     if loading is not None:
         loading.close()
     unit._free_full_params()
 
 
-def clean_reported_keys(unit: "Unit", incompatible_keys: Any) -> None:
-    """A load hook. Only the unit at which the load began needs to go through the keys."""
-    if unit._reports_keys or unit._local_form is None:
+def after_load(unit: "Unit", incompatible_keys: Any) -> None:
+    end_load(unit)
+    if unit._reports_keys or unit._local_form is None:  # Once is enough, at the unit where the load began.
         for keys in incompatible_keys:
             keys[:] = map(clean_path, keys)
 

@@ -37,8 +37,8 @@ class _Group:
 class Unit(Wrapper):
     _inner_name = OUTER
     _fsdp_wrapped_module: FlattenParamsWrapper
-    _model: "Model | None" = None
-    _runner: Runner | None = None
+    _fsdp_model: "Model | None" = None
+    _fsdp_runner: Runner | None = None
     _is_root: bool | None = None
     _require_backward_grad_sync = True
     _summoned = False
@@ -69,7 +69,7 @@ class Unit(Wrapper):
         if not isinstance(module, nn.Module):
             raise TypeError(f"FullyShardedDataParallel wraps an nn.Module, not a {type(module).__name__}")
         # Everything is checked before the module is touched.
-        self._engine = chosen_engine()
+        self._fsdp_engine = chosen_engine()
         group = _options.checked_group(given["process_group"])
         self.rank: int = group.rank()
         self.world_size: int = group.size()
@@ -109,10 +109,9 @@ class Unit(Wrapper):
             _ownership.mark_owned(bundle)
         self.numel_padded_per_param = [padding_of(b.numel, self.rank, self.world_size) for b in self._bundles]
         self.buffer_size = sum(bundle.numel for bundle in self._bundles)
-        self._dtype = dtype
+        self._fsdp_dtype = dtype
         self._follow_parameters()
-        self.register_load_state_dict_post_hook(_state.end_load)
-        self.register_load_state_dict_post_hook(_state.clean_reported_keys)
+        self.register_load_state_dict_post_hook(_state.after_load)  # type: ignore[no-untyped-call]
 
     @property
     def module(self) -> FlattenParamsWrapper:
@@ -130,7 +129,7 @@ class Unit(Wrapper):
 
     @property
     def compute_device(self) -> torch.device:
-        return self._device
+        return self._fsdp_device
 
     @compute_device.setter
     def compute_device(self, device: Any) -> None:
@@ -168,7 +167,7 @@ class Unit(Wrapper):
             )
 
     def _live_runner(self) -> Runner | None:
-        runner = self._runner
+        runner = self._fsdp_runner
         return None if runner is None or runner.tree.stopped else runner
 
     def _named_units(self) -> list[tuple[str, "Unit"]]:
@@ -200,16 +199,18 @@ class Unit(Wrapper):
             runner.free()
 
     def _stop_engines(self) -> None:
-        if self._runner is not None:
-            self._runner.tree.stop()
+        if self._fsdp_runner is not None:
+            self._fsdp_runner.tree.stop()
 
     def _follow_parameters(self) -> None:
         """Take over what `.cuda()` or `.half()` did to the shards."""
-        self._device = _options.choose_device(self._asked_device, self.params or self.parameters(), self.process_group)
-        if self.params and self.params[0].dtype != self._dtype:
-            self._dtype = self.params[0].dtype
+        self._fsdp_device = _options.choose_device(
+            self._asked_device, self.params or self.parameters(), self.process_group
+        )
+        if self.params and self.params[0].dtype != self._fsdp_dtype:
+            self._fsdp_dtype = self.params[0].dtype
             if not self.mixed_precision:
-                self.compute_dtype = self._dtype
+                self.compute_dtype = self._fsdp_dtype
 
     def _before_conversion(self) -> None:
         self.assert_state(TrainingState.IDLE)
@@ -222,7 +223,7 @@ class Unit(Wrapper):
                     vars(current).update(vars(bundle.parameter))
                     bundle.parameter = current
                 bundle.refresh()
-        if self._runner is not None and self._runner.is_stale():
+        if self._fsdp_runner is not None and self._fsdp_runner.is_stale():
             self._stop_engines()
         self._follow_parameters()
 
@@ -230,7 +231,7 @@ class Unit(Wrapper):
         _state.begin_load(self, state, prefix)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _options.ENGINE_ATTRIBUTES and self._runner is not None and getattr(self, name) != value:
+        if name in _options.ENGINE_ATTRIBUTES and self._fsdp_runner is not None and getattr(self, name) != value:
             self._stop_engines()
         if name == "reshard_after_forward":
             self._orig_reshard_after_forward = value
@@ -241,7 +242,7 @@ class Unit(Wrapper):
         state = {
             name: _Group(value) if isinstance(value, dist.ProcessGroup) else value
             for name, value in super().__getstate__().items()
-            if name not in ("_model", "_runner", "_is_root")
+            if name not in ("_fsdp_model", "_fsdp_runner", "_is_root")
         }
         return {**state, "reshard_after_forward": self._orig_reshard_after_forward}
 

@@ -21,6 +21,7 @@ from fs_compat.fair_dev.testing.testing import DummyProcessGroup
 from fs_compat.internal.parallel import ProcessGroupName
 from fs_compat.internal.params import calc_grad_norm
 from fs_compat.nn.data_parallel import _optim_state, _options, _ownership, _running, _state
+from fs_compat.nn.data_parallel._helpers import alloc_storage_, cast_floats_to_right_precision, free_storage_, p_assert
 from fs_compat.nn.data_parallel._state import no_pre_load_state_dict_hook
 from fs_compat.nn.data_parallel._summon import summoned
 from fs_compat.nn.data_parallel._unit import Unit
@@ -30,9 +31,13 @@ from fs_compat.nn.wrap import auto_wrap, config_auto_wrap_policy, enable_wrap
 __all__ = [
     "FullyShardedDataParallel",
     "TrainingState",
+    "alloc_storage_",
     "auto_wrap_bn",
+    "cast_floats_to_right_precision",
+    "free_storage_",
     "get_fsdp_instances",
     "no_pre_load_state_dict_hook",
+    "p_assert",
 ]
 _NOT_SUMMONED = [state for state in TrainingState if state is not TrainingState.SUMMON_FULL_PARAMS]
 
@@ -71,6 +76,8 @@ class FullyShardedDataParallel(Unit):
         super().__init__(module, {name: arguments[name] for name in BY_NAME})
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # Swapping and freeing memory cannot be traced.
+            return torch.compiler.disable(FullyShardedDataParallel.forward)(self, *args, **kwargs)
         if self._summoned:
             if torch.is_grad_enabled():
                 raise ValueError("A forward inside summon_full_params() cannot be trained. Run it under no_grad().")
@@ -78,9 +85,9 @@ class FullyShardedDataParallel(Unit):
         runner = _running.runner_for(self)
         if self.mixed_precision:
             if self._is_root:
-                args, kwargs = _running.to_compute_dtype((args, kwargs), self.compute_dtype)
+                args, kwargs = _running.cast_inputs(args, kwargs, torch.float32, self.compute_dtype, detach=True)
         elif self.force_input_to_fp32:
-            args, kwargs = _running.to_float32((args, kwargs))
+            args, kwargs = _running.cast_inputs(args, kwargs, torch.float16, torch.float32, detach=False)
         result = runner.forward(functools.partial(self._fsdp_wrapped_module, *args, **kwargs))
         if self.clear_autocast_cache:
             torch.clear_autocast_cache()
@@ -95,8 +102,8 @@ class FullyShardedDataParallel(Unit):
         def set_sync(values: Mapping[Unit, bool]) -> None:
             for unit, sync in values.items():
                 vars(unit)["_require_backward_grad_sync"] = sync
-                if unit._runner is not None:
-                    unit._runner.set_sync(sync)
+                if unit._fsdp_runner is not None:
+                    unit._fsdp_runner.set_sync(sync)
 
         set_sync(dict.fromkeys(before, False))
         try:
@@ -194,7 +201,7 @@ class FullyShardedDataParallel(Unit):
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
         return (parameter for _, parameter in nn.Module.named_parameters(self, recurse=recurse))
 
-    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:  # type: ignore[override]
+    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         """A copy of the state of the model without FSDP. Every rank must call it."""
         return _state.save(self, super().state_dict, destination, prefix, keep_vars)
 
@@ -206,16 +213,16 @@ class FullyShardedDataParallel(Unit):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:  # type: ignore[override]
         """Load the state of the model without FSDP, one unit at a time. Every rank must call it."""
-        return self._load(state_dict, strict, local=False)
+        return self._load_in_form(state_dict, strict, local=False)
 
     def load_local_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """Load what `local_state_dict()` gave on this rank, at this world size."""
         self.assert_state(_NOT_SUMMONED)
         for path, unit in self._named_units():  # All before any, so that a wrong file changes nothing.
             _state.check_shards(unit, state_dict, f"{clean_path(path)}.".lstrip("."))
-        return self._load(state_dict, strict, local=True)
+        return self._load_in_form(state_dict, strict, local=True)
 
-    def _load(self, state: Mapping[str, Any], strict: bool, local: bool) -> Any:
+    def _load_in_form(self, state: Mapping[str, Any], strict: bool, local: bool) -> Any:
         self._reports_keys = True
         try:
             with _state.in_form(self, local):
@@ -254,7 +261,7 @@ class FullyShardedDataParallel(Unit):
             return "".join(f"{name}={getattr(self, name)}, " for name in names)
         names = ["rank", "world_size", *(name for name in BY_NAME if "group" not in name)]
         shown = "".join(f"{name}={getattr(self, name)}, " for name in names)
-        return f"self={id(self)} is_root={self._is_root}, {shown}engine={self._engine}"
+        return f"self={id(self)} is_root={self._is_root}, {shown}engine={self._fsdp_engine}"
 
     def _require_idle_root(self, method: str) -> None:
         self._lazy_init()

@@ -30,7 +30,7 @@ class FlatParameter(nn.Parameter):
         if any(isinstance(parameter, FlatParameter) for parameter in params):
             raise ValueError("these parameters are already flattened, and cannot be flattened again")
         data = torch.cat([parameter.detach().reshape(-1) for parameter in params])
-        return super().__new__(cls, data, requires_grad)  # type: ignore[call-arg]
+        return super().__new__(cls, data, requires_grad)
 
     def __init__(self, params: Sequence[torch.Tensor], requires_grad: bool = True) -> None:
         self._param_names: list[str] = []
@@ -54,6 +54,10 @@ class FlatParameter(nn.Parameter):
         return FlatParameter, ([self.data], self.requires_grad), self._description()
 
     def __setstate__(self, state: Any) -> None:
+        if isinstance(state, tuple):  # Pickled by fairscale.
+            numels, shapes, places, _ = state
+            names = [f"{path}.{name}".lstrip(".") for path, _, name in places]
+            state = {"_param_numels": numels, "_param_shapes": shapes, "_param_names": names}
         vars(self).update(state)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FlatParameter":
@@ -162,7 +166,7 @@ class FlattenParamsWrapper(Wrapper):
                 own_parameters(self)[name] = bundle.parameter
                 bundle.unregister()
 
-    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:  # type: ignore[override]
+    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         """The wrapped module's state, under its own keys."""
         # Saving under the final names spares a pass over all the keys for every wrapper.
         prefix = prefix.removesuffix(f"{OUTER}.")
@@ -190,7 +194,7 @@ class FlattenParamsWrapper(Wrapper):
     def __getstate__(self) -> dict[str, Any]:
         for bundle in self._bundles if self.is_flattened else []:
             bundle.drop_views()
-        return super().__getstate__()  # type: ignore[no-any-return]
+        return super().__getstate__()
 
     def _before_load(self, state: dict[str, Any], prefix: str) -> None:
         if f"{prefix}flat_param" in state and self._bundles:  # The name up to 0.3.7.

@@ -1,0 +1,157 @@
+"""Every module of the name table has fairscale's names, and takes every call that fairscale's does."""
+
+import ast
+import enum
+import importlib
+import inspect
+
+import fairscale
+import pytest
+
+import fs_compat
+from fs_compat._tables import names
+from fs_compat._tables.options import FSDP_OPTIONS, LAST_RELEASE
+
+# Public by their spelling, but the workings of fairscale's own implementation.
+LEFT_OUT = {
+    "internal.containers": "from_np to_np",
+    "internal.params": "Workhandle",
+    "nn.checkpoint.checkpoint_activations": (
+        "CheckpointFunction ThreadLocalCheckpointingState autocast get_rng_state is_autocast_enabled set_rng_state"
+    ),
+    "nn.model_parallel.random": "CheckpointFunction",
+    "optim.grad_scaler": "OptState",
+}
+# Names and parameters that fairscale 0.4.13 does not have.
+EXTRA_NAMES = {"is_checkpointing_disabled"}
+EXTRA_PARAMETERS = {
+    "FullyShardedDataParallel.__init__": "offload_config",
+    "checkpoint_wrapper": "maintain_forward_counter use_reentrant",
+}
+ABSENT = object()
+
+
+def load(package, path):
+    return importlib.import_module(f"{package}.{path}".rstrip("."))
+
+
+def fairscales(path):
+    """None for a path of an older release."""
+    if path == "optim.utils" or path.startswith(("utils", "nn.misc.checkpoint_activations")):
+        return None
+    return load("fairscale", path)
+
+
+def offered(module):
+    """What a module defines, and what a package imports."""
+    if hasattr(module, "__path__"):
+        values = {name: value for name, value in vars(module).items() if not inspect.ismodule(value)}
+        return {name for name, value in values.items() if getattr(value, "__module__", "").startswith("fairscale")}
+    body = ast.walk(ast.parse(inspect.getsource(module)))
+    defined = {node.name for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    return {name for name in defined if getattr(vars(module).get(name), "__module__", "") == module.__name__}
+
+
+def pairs(path):
+    """Each public function, class and member that `path` defines in fairscale, with ours."""
+    ours, theirs = load("fs_compat", path), fairscales(path)
+    for name in names.DEFINED[path][1].split() if theirs else ():
+        old, new = getattr(theirs, name, None), getattr(ours, name)
+        if not inspect.isclass(old):
+            yield name, old, new
+            continue
+        for owner in (base for base in old.__mro__ if base.__module__.startswith("fairscale")):
+            for member in vars(owner):
+                if not member.startswith("_") or (member == "__init__" and not issubclass(old, enum.Enum)):
+                    yield f"{name}.{member}", getattr(old, member), getattr(new, member, ABSENT)
+
+
+def compare(old, new):
+    """Return how calls would bind differently, and our extra parameters."""
+    theirs, ours = (list(inspect.signature(function).parameters.values()) for function in (old, new))
+    by_name, kinds, faults = {p.name: p for p in ours}, {p.kind for p in ours}, []
+    if old.__name__.endswith("state_dict") and [p.name for p in theirs] == ["self", "args", "kwargs"]:
+        # It passes them on to nn.Module.state_dict.
+        passed_on = [p.name for p in ours[1:]] in (["destination", "prefix", "keep_vars"], ["args", "kwargs"])
+        return [] if passed_on else ["arguments"], set()
+    for index, p in enumerate(theirs):
+        if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
+            same = p.kind in kinds
+        else:
+            twin = by_name.get(p.name)
+            same = twin is not None and (
+                p.kind is p.KEYWORD_ONLY or (ours.index(twin) == index and twin.kind is p.kind)
+            )
+            same = same and (p.default is p.empty or plain(p.default) == plain(twin.default))
+        faults += [] if same else [p.name]
+    extras = [
+        p for p in ours if p.name not in {q.name for q in theirs} and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+    return faults + [p.name for p in extras if p.default is p.empty], {p.name for p in extras}
+
+
+def plain(default):
+    return getattr(default, "__name__", default.value if isinstance(default, enum.Enum) else default)
+
+
+@pytest.mark.parametrize("path", sorted(names.MODULES))
+def test_every_row_exists(path):
+    module = load("fs_compat", path)
+    for name, home in names.names_in(path).items():
+        assert getattr(module, name) is getattr(load("fs_compat", home), name)
+        assert fairscales(path) is None or hasattr(fairscales(path), name) != (name in EXTRA_NAMES)
+
+
+def test_no_name_is_missing():
+    missing = {}
+    for path in filter(fairscales, sorted(names.MODULES)):
+        public = {name for name in offered(fairscales(path)) if not name.startswith("_")}
+        absent = {
+            name for name in public - set(names.names_in(path)) if not names.replacement_for(names.join(path, name))
+        }
+        if path in names.DEFINED:
+            absent |= {name for name, _, new in pairs(path) if new is ABSENT}
+        if absent and not path.startswith("fair_dev"):  # fairscale's own test kit.
+            missing[path] = " ".join(sorted(absent))
+    assert missing == LEFT_OUT
+
+
+def test_every_call_binds_the_same_way():
+    faults, extras = {}, {}
+    for path in names.DEFINED:
+        for name, old, new in pairs(path):
+            if inspect.isroutine(old) and new is not ABSENT:
+                faults[name], extras[name] = compare(old, new)
+    assert len(faults) > 120
+    assert {name: found for name, found in faults.items() if found} == {}
+    assert {name: " ".join(sorted(found)) for name, found in extras.items() if found} == EXTRA_PARAMETERS
+
+
+def test_the_comparison_notices_a_changed_signature():
+    def old(a, b=1, **rest): ...
+
+    for new in (lambda b, a=1, **rest: 0, lambda a, b=2, **rest: 0, lambda a, b=1: 0, lambda a, b=1, *, c, **rest: 0):
+        assert compare(old, new)[0]
+
+
+def test_the_option_table_is_the_signature():
+    def defaults(package):
+        parameters = inspect.signature(package.nn.FullyShardedDataParallel).parameters
+        return [(name, p.default) for name, p in parameters.items()][1:]
+
+    assert defaults(fs_compat) == [(option.name, option.default) for option in FSDP_OPTIONS]
+    assert defaults(fairscale) == [(o.name, o.default) for o in FSDP_OPTIONS if LAST_RELEASE in o.releases]
+
+
+def test_wrap_is_the_function_and_the_version_passes_old_checks():
+    importlib.import_module("fs_compat.nn.wrap.auto_wrap")
+    assert inspect.isfunction(fs_compat.nn.wrap) and inspect.isfunction(load("fs_compat", "nn.wrap").auto_wrap)
+    assert fs_compat.__version__ == fairscale.__version__ >= "0.4.0"
+
+
+@pytest.mark.parametrize("path", [path for path in names.NOT_PROVIDED if path.rpartition(".")[0] in names.MODULES])
+def test_a_name_that_we_lack_says_what_to_use(path):
+    package, _, name = f"fs_compat.{path}".rpartition(".")
+    with pytest.raises(ImportError) as caught:
+        exec(f"from {package} import {name}")
+    assert names.NOT_PROVIDED[path] in str(caught.value)

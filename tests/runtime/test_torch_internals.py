@@ -1,0 +1,106 @@
+"""torch's private names and version checks stay in fs_compat/_torch, and a torch that we cannot use says so."""
+
+import ast
+import importlib
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import fs_compat
+from fs_compat._torch import support
+
+PACKAGE = Path(fs_compat.__file__).parent
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def attributes_of(cls):
+    """Those that the class or its instances have, as far as its source shows."""
+    source = ast.parse(Path(importlib.import_module(cls.__module__).__file__).read_text(encoding="utf-8"))
+    stored = {
+        node.attr for node in ast.walk(source) if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+    }
+    return {*dir(cls), *stored}
+
+
+def torchs_private_attributes():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    classes = [torch.Tensor, nn.Module, torch.optim.Optimizer, torch.amp.GradScaler, ZeroRedundancyOptimizer]
+    found = set().union(*map(attributes_of, [*classes, nn.parallel.DistributedDataParallel]))
+    found.remove("_lazy_init")  # fairscale's FSDP has one too, and old code calls it.
+    return set(filter(is_private, found)) | {"_handle", "_flat_param", "_local_tensor", "_get_fsdp_state"}
+
+
+def offences(source, attributes):
+    tree, from_torch = ast.parse(source), set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                parts = f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".").split(".")
+                if parts[0] == "torch":
+                    from_torch.add(alias.asname or alias.name.partition(".")[0])
+                    if any(map(is_private, parts)) or "__version__" in parts:
+                        yield ".".join(parts)
+    own = {
+        n.attr for n in ast.walk(tree) if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store) and is_self(n)
+    }
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            on_torch = ast.unparse(node).partition(".")[0] in from_torch
+            if (on_torch and (is_private(node.attr) or node.attr == "__version__")) or node.attr in attributes - own:
+                yield ast.unparse(node)
+        elif isinstance(node, ast.FunctionDef) and node.name in attributes and node not in tree.body:
+            yield node.name
+        elif isinstance(node, ast.Compare) and any(word in ast.unparse(node) for word in ("torch_version(", "RELEASE")):
+            yield ast.unparse(node)
+
+
+def is_self(node):
+    return isinstance(node.value, ast.Name) and node.value.id == "self"
+
+
+def test_private_names_and_version_checks_are_in_one_place():
+    attributes = torchs_private_attributes()
+    found = {
+        str(path.relative_to(PACKAGE)): sorted(set(offences(path.read_text(encoding="utf-8"), attributes)))
+        for path in PACKAGE.rglob("*.py")
+        if path.parent.name != "_torch"
+    }
+    assert {path: names for path, names in found.items() if names} == {}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from torch.distributed._composable import checkpoint",
+        "import torch.distributed as dist; dist._all_gather_base",
+        "import torch; torch.__version__",
+        "module._parameters",
+        "class A:\n def _apply(self): ...",
+        "torch_version() < (2, 9)",
+    ],
+)
+def test_the_search_finds(source):
+    assert list(offences(source, {"_parameters", "_apply"}))
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in (PACKAGE / "_torch").glob("[a-z]*.py")))
+def test_this_torch_has_the_names_that_we_use(name):
+    assert importlib.import_module(f"fs_compat._torch.{name}").__doc__
+
+
+def test_one_message_for_a_torch_that_we_cannot_use():
+    with pytest.raises(
+        support.UnsupportedTorchError, match=r"torch 2.4.1\+cu121, which is too old. Install a torch from 2.8"
+    ):
+        support.require_release("2.4.1+cu121")
+    support.require_release("2.10.0a0+git")
+    with pytest.raises(support.UnsupportedTorchError, match=r"needs torch.nn._gone, which torch .* does not have"):
+        support.private("torch.nn", "_gone")
+    with pytest.raises(support.UnsupportedTorchError, match=r"needs Linear._gone"):
+        support.require_attributes(nn.Linear(1, 1), ["weight", "_gone"])
