@@ -16,7 +16,7 @@ from codemods.verify import page
 from codemods.verify.environment import Environment
 from codemods.verify.probe.protocol import Measure
 from codemods.verify.request import Request, VerifyError
-from codemods.verify.result import CPU_LIMITS, Result, Verdict, describe, fails, tolerance_text
+from codemods.verify.result import CPU_LIMITS, Result, Verdict, fails, tolerance_text
 from codemods.verify.verification import verify
 
 _ENDINGS: dict[Verdict, tuple[int, Style]] = {
@@ -138,7 +138,7 @@ def _lines(result: Result, paint: Palette) -> Iterator[str]:
         yield paint(tolerance_text(result.comparison), "dim")
     for excerpt in result.excerpts:
         yield from ["", paint(clean(f"{excerpt.title}:"), "bold"), *(f"  {clean(line)}" for line in excerpt.lines)]
-    yield from _items("Also in that step", [describe(measure) for measure in result.differences[1:]], paint)
+    yield from _items("Differences in the first step that has any", result.differences_in_brief(), paint)
     yield from _items("fairscale itself is wrong here, which may be the cause", result.fairscale_faults, paint)
     yield from _items("Not compared", result.not_compared, paint)
     yield from _items("Notes", [*result.notes, CPU_LIMITS], paint)

@@ -28,6 +28,8 @@ def copy_project(project: Path, tree: Path, contents: Mapping[str, bytes | None]
         if data is not None:
             (copy / name).parent.mkdir(parents=True, exist_ok=True)
             (copy / name).write_bytes(data)
+            if (project / name).is_file():
+                shutil.copymode(project / name, copy / name)
     return copy
 
 

@@ -3,7 +3,6 @@
 import html
 import math
 import string
-from collections.abc import Iterable
 from pathlib import Path
 
 from codemods.report.escaping import clean
@@ -11,7 +10,6 @@ from codemods.verify import charts
 from codemods.verify.probe.protocol import Measure, Quantity
 from codemods.verify.result import CPU_LIMITS, GRADIENTS, WEIGHTS, Result, describe, fails, tolerance_text, worst
 
-_MOST_DIFFERENCES = 12
 _DECADES = 9  # An error bar spans from 1e-9 to 1.
 _DIFF_CLASSES = {"--- ": "file", "+++ ": "file", "@@": "hunk", "+": "added", "-": "removed"}
 
@@ -19,15 +17,13 @@ _DIFF_CLASSES = {"--- ": "file", "+++ ": "file", "@@": "hunk", "+": "added", "-"
 def render(result: Result) -> str:
     here = Path(__file__).parent
     sections = [
-        _list(
-            "Differences in that step", map(describe, result.differences[:_MOST_DIFFERENCES]), len(result.differences)
-        ),
-        _list("fairscale itself is wrong here, which may be the cause", result.fairscale_faults),
         *(_section(e.title, f"<pre>{'<br>'.join(map(_text, e.lines))}</pre>") for e in result.excerpts),
+        _list("fairscale itself is wrong here, which may be the cause", result.fairscale_faults),
         _charts(result),
+        _list("Differences in the first step that has any", result.differences_in_brief()),
         _table("Error by parameter", result.measures, {"Gradient": GRADIENTS, "Weights": WEIGHTS}),
-        _table("Saved data", result.measures, {"Error": (Quantity.SAVED,)}),
         _list("Not compared", result.not_compared),
+        _table("Saved data", result.measures, {"Error": (Quantity.SAVED,)}),
         _list("Notes", [*result.notes, CPU_LIMITS]),
         _section("The change", f'<pre class="diff">{"".join(map(_diff_line, result.diff))}</pre>'),
     ]
@@ -50,10 +46,8 @@ def _section(title: str, body: str) -> str:
     return f"<section><h2>{_text(title)}</h2>{body}</section>"
 
 
-def _list(title: str, items: Iterable[str], total: int = 0) -> str:
-    shown = list(items)
-    shown += [f"and {total - len(shown)} more"] if total > len(shown) else []
-    return _section(title, f"<ul>{''.join(f'<li>{_text(item)}</li>' for item in shown)}</ul>") if shown else ""
+def _list(title: str, items: list[str]) -> str:
+    return _section(title, f"<ul>{''.join(f'<li>{_text(item)}</li>' for item in items)}</ul>") if items else ""
 
 
 def _charts(result: Result) -> str:

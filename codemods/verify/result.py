@@ -2,11 +2,13 @@
 
 import dataclasses
 import enum
+import itertools
 import math
 from typing import Any
 
 from codemods.verify.probe.protocol import Comparison, Measure, Quantity
 
+_MOST_OF_A_KIND = 3
 CPU_LIMITS = (
     "A CPU run cannot show GPU kernels, NCCL, memory use, offloading, a tensor on the wrong device, "
     "what torch.compile would do, or what happens after these steps."
@@ -72,6 +74,17 @@ class Result:
             for step, pair in enumerate(zip(losses[0], losses[1], strict=False), 1)
         ]
 
+    def differences_in_brief(self) -> list[str]:
+        """A few of each kind, since one mistake often shows in every parameter."""
+        lines = []
+        for _, group in itertools.groupby(self.differences, key=lambda measure: measure["quantity"]):
+            found = list(group)
+            shown = found if len(found) <= _MOST_OF_A_KIND else found[:1]
+            lines += map(describe, shown)
+            if len(shown) < len(found):
+                lines[-1] += f" (and {len(found) - 1} more like it)"
+        return lines
+
     def as_json(self) -> dict[str, Any]:
         def error(measure: Measure | None) -> float | None:
             return measure["error"] if measure and math.isfinite(measure["error"]) else None
@@ -117,13 +130,10 @@ def worst(measures: list[Measure], *quantities: Quantity) -> Measure | None:
 
 
 def describe(measure: Measure) -> str:
-    """Such as `gradient after backward of head.bias on rank 0: error 1 (limit 0.0001); it is 2 times the ...`."""
-    what = " of ".join(filter(None, [measure["quantity"], measure["name"]]))
-    if measure["quantity"] in (Quantity.BUFFER, Quantity.SAVED):
-        what = f"{measure['quantity']} {measure['name']}"
+    """Such as `head.bias, gradient after backward, rank 0: error 1 (limit 0.0001); it is 2 times the ...`."""
+    what = ", ".join(filter(None, [measure["name"], measure["quantity"], f"rank {measure['rank']}"]))
     size = f"error {measure['error']:.2g} (limit {measure['limit']:.2g})" if math.isfinite(measure["error"]) else ""
-    facts = "; ".join(filter(None, [size, measure["detail"]])) or "it is not finite on one side"
-    return f"{what} on rank {measure['rank']}: {facts}"
+    return f"{what}: {'; '.join(filter(None, [size, measure['detail']])) or 'it is not finite on one side'}"
 
 
 def count(number: int, noun: str) -> str:

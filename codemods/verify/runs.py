@@ -1,6 +1,7 @@
 """One finished run of the script, and what it has to tell."""
 
 import dataclasses
+import itertools
 import linecache
 import os
 import re
@@ -32,10 +33,11 @@ class Run:
         return self.exit["ending"] in ("crashed", "hung")
 
     @property
-    def left_loop(self) -> bool:
-        """Whether every rank took all its steps, and the training loop was then ended for it."""
+    def raised_after_loop(self) -> bool:
+        """Whether it failed only once its loop was ended early, and not for a call that some ranks never make."""
         steps = [event["pid"] for event in self.journal.events("step")]
-        return bool(self.journal.events("left_loop")) and all(steps.count(pid) >= self.job["steps"] for pid in steps)
+        has_trained = self.journal.events("left_loop") and all(steps.count(pid) >= self.job["steps"] for pid in steps)
+        return bool(has_trained) and self.exit["status"] > 0 and not self._lost_peer(self.exit["pid"])
 
     @property
     def ranks(self) -> int:
@@ -57,7 +59,7 @@ class Run:
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else "failed"
         sentence = f"The {self.side} {how} {'on' if pid in ranks else 'in'} {who}."
         done = sorted({ranks[e["pid"]] for e in self.journal.events("exit") if e["pid"] in ranks and not e["status"]})
-        if done and any("gloo" in line for line in self._output(pid, 3)):
+        if done and self._lost_peer(pid):
             sentence += f" It waited for {_name_ranks(done)}, which had already finished."
         lines = self._output(pid, _OUTPUT_LINES) or [f"(no output; exit status {status})"]
         return sentence, [Excerpt(f"The end of the output of {who}", lines)]
@@ -66,17 +68,22 @@ class Run:
         return next(iter(self._output(self.exit["pid"], 1)), "no output")
 
     def unreached(self) -> list[str]:
-        """The changed statements that never ran, as `file` or `file:line, line`."""
+        """The changed statements that never ran, as `file:line, first-last`."""
         loaded = {event["file"]: event["lines"] for event in self.journal.events("loaded")}
         ran = {(event["file"], event["line"]) for event in self.journal.events("ran")}
         places = []
         for file, lines in loaded.items():
-            if missed := sorted({line for line in lines if (file, line) not in ran}):
-                places.append(f"{file}:{', '.join(map(str, missed))}")
+            groups = itertools.groupby(sorted(set(lines)), key=lambda line: (file, line) in ran)
+            spans = [list(span) for has_run, span in groups if not has_run]
+            if spans:
+                places.append(f"{file}:" + ", ".join(f"{s[0]}-{s[-1]}" if s[1:] else str(s[0]) for s in spans))
         if unused := [file for file in self.job["watched"] if file not in loaded]:
             named = ", ".join(unused[:3]) + (", ..." if len(unused) > 3 else "")
             places.append(f"{count(len(unused), 'file')} that the script does not import ({named})")
         return places
+
+    def _lost_peer(self, pid: int) -> bool:
+        return any("gloo" in line for line in self._output(pid, 3))
 
     def _output(self, pid: int, lines: int) -> list[str]:
         try:

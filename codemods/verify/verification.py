@@ -51,9 +51,9 @@ class _Verification:
         original = self._run(ORIGINAL)
         result.ranks = original.ranks
         self._require_fairscale(original)
-        if self._has_trained(original, excused=original.left_loop):
-            rewrite = self._run(REWRITE, must_finish=original.exit["ending"] != "hung")
-            if self._has_trained(rewrite, excused=rewrite.left_loop and _fails_alike(original, rewrite)):
+        if self._has_trained(original, excused=original.raised_after_loop):
+            rewrite = self._run(REWRITE, must_finish=original.exit["ending"] != "slow")
+            if self._has_trained(rewrite, excused=rewrite.raised_after_loop and _fails_alike(original, rewrite)):
                 comparison = self._compare(original, rewrite)
                 if self._share_seeds_if_needed(comparison, original):
                     return self.conclude()
@@ -95,6 +95,8 @@ class _Verification:
         if run.exit["ending"] != "starts_own_ranks":
             return run
         self._uses_torchrun[side] = False
+        if self._request.against is None:  # No rule changes how ranks are started.
+            self._uses_torchrun[REWRITE] = False
         return self._run(side, must_finish=must_finish, again=again)
 
     def _require_fairscale(self, original: Run) -> None:
@@ -133,8 +135,6 @@ class _Verification:
 
     def _judge(self, comparison: Comparison, original: Run, rewrite: Run) -> None:
         result = self._result
-        if original.exit["ending"] == "hung":
-            result.excerpts = original.failure()[1]
         result.comparison = comparison
         result.not_compared = [*_what_did_not_run(original, rewrite), *comparison["not_compared"]]
         unsteady = self._without_what_varies(comparison, original) if any(map(fails, comparison["measures"])) else None
@@ -147,7 +147,9 @@ class _Verification:
         elif failures:
             result.verdict = Verdict.DIFFERENT
             result.differences = [measure for measure in failures if measure["step"] == failures[0]["step"]]
-            result.summary = f"First at step {failures[0]['step']}, in the {describe(failures[0])}."
+            result.summary = f"First at step {failures[0]['step']}, in {describe(failures[0])}."
+            if failures[0]["quantity"] == Quantity.APPLIED:
+                result.summary += " It agreed after the backward pass, so look at clipping and unscaling."
             result.not_compared += obstacles
         elif obstacles:
             result.summary = obstacles[0]
@@ -166,7 +168,7 @@ class _Verification:
         )
         if training := [m for m in differences if fails(m) and m["quantity"] != Quantity.SAVED]:
             return (
-                f"Two runs of the original differ at step {training[0]['step']}, in the {describe(training[0])}. "
+                f"Two runs of the original differ at step {training[0]['step']}, in {describe(training[0])}. "
                 "Look for a seed taken from the clock, or for files that one run leaves to the next."
             )
         varying = [measure["name"] for measure in differences if measure["quantity"] == Quantity.SAVED]
@@ -229,7 +231,7 @@ def _what_did_not_run(original: Run, rewrite: Run) -> list[str]:
             "stopped": "went on to train further",
             "cut": f"was about to {next(iter(run.values('cut', 'reason')), '')}",
             "crashed": f"then failed ({run.last_words()})",
-            "hung": "then took too long",
+            "slow": "then took too long",
         }[run.exit["ending"]]
         missed.append(f"The rest of the script: after step {run.job['steps']} the {run.side} {why}.")
     if places := rewrite.unreached():

@@ -47,6 +47,14 @@ def test_a_hang_shows_the_call_that_only_rank_0_makes(prove):
     assert stacks["Ranks 1, 2"][1] == "dist.barrier()"
 
 
+def test_a_call_after_the_loop_that_only_rank_0_makes(prove):
+    result = prove(
+        *both(edited(TRAIN, "state = full_state(model)\nif rank == 0:", "if rank == 0:\n    state = full_state(model)"))
+    )
+    assert summary(result) == "The original failed on rank 0. It waited for rank 1, which had already finished."
+    assert "    state = full_state(model)" in result.excerpts[0].lines
+
+
 def test_a_script_that_never_steps(prove):
     assert "without a step" in summary(prove(*single("sys.exit()")))
 

@@ -25,7 +25,7 @@ if os.environ.get("VERIFY_EVERY_EXAMPLE"):
 
 def test_every_example_is_listed():
     named = {command.removeprefix("-m ").replace("/", ".").partition(".")[0] for command in COMMANDS}
-    assert named == {path.stem for path in EXAMPLES.iterdir() if not path.name.startswith(("README", "_", "."))}
+    assert named == {path.stem for path in EXAMPLES.iterdir() if path.suffix == ".py" or any(path.glob("*.py"))}
 
 
 @pytest.mark.parametrize(("command", "target"), CASES, ids=[f"{command} {target.value}" for command, target in CASES])

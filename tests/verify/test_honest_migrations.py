@@ -119,7 +119,7 @@ def prepare(model, kind, **options):
     )
     result = prove(*both(train, old, new))
     assert_passes(result)
-    assert (len(result.rows()), names(result, "gradient at the step")) == (3, NAMES)
+    assert (len(result.rows()), names(result, "gradient given to the optimizer")) == (3, NAMES)
 
 
 def test_ranks_seeded_apart_are_compared_from_one_start(prove):

@@ -41,7 +41,7 @@ def test_gradients_summed_under_adamw(prove):
     ids=["dropped", "per rank, in bfloat16"],
 )
 def test_a_wrong_clip(prove, train, new):
-    assert first_difference(prove(*both(train, new=new))) == (1, "gradient at the step", "stem.weight")
+    assert first_difference(prove(*both(train, new=new))) == (1, "gradient given to the optimizer", "stem.weight")
 
 
 def test_a_parameter_that_never_trains(prove):
@@ -97,7 +97,7 @@ def test_a_mistake_on_one_rank_at_a_later_step(prove):
     wrong = edited(train, "# HERE", "if step == 1 and os.environ['RANK'] == '1': model[0].bias.grad.mul_(3)")
     wrong = edited(wrong, "    optimizer.step()\n", "", "mul_(3)", "mul_(3)\n    optimizer.step()")
     result = prove(*both(train, OLD_CHECKPOINT, NEW_CHECKPOINT, wrong))
-    assert first_difference(result) == (2, "gradient at the step", "0.bias")
+    assert first_difference(result) == (2, "gradient given to the optimizer", "0.bias")
     assert result.differences[0]["rank"] == 1
 
 

@@ -4,6 +4,8 @@ import socket
 
 import pytest
 
+from codemods.verify.request import Request
+from codemods.verify.verification import verify
 from tests.verify.projects import (
     FAIRSCALE,
     FSDP1,
@@ -16,6 +18,7 @@ from tests.verify.projects import (
     edited,
     first_difference,
     single,
+    write,
 )
 
 FSDP1_OFFLOADED = edited(FSDP1, "use_orig_params=False", "cpu_offload=torch.distributed.fsdp.CPUOffload(True)")
@@ -128,11 +131,11 @@ def test_a_script_keeps_its_own_ranks_and_never_uses_its_address(prove, init, st
     assert (result.ranks, len(result.rows())) == (3, 3)
 
 
-def test_a_script_that_starts_another_interpreter(prove):
-    old, new = single("torch.distributed.init_process_group('nccl', rank=0, world_size=1)\ntorch.ones(1).cuda()")
+def test_a_script_that_starts_another_interpreter(environment, project):
+    old, _ = single("torch.distributed.init_process_group('nccl', rank=0, world_size=1)\ntorch.ones(1).cuda()")
     old["launch.py"] = "import subprocess, sys\nsubprocess.run([sys.executable, 'train.py'], check=True)"
-    old["train.py"] = new["train.py"] = "import sys\n" + old["train.py"]
-    assert_passes(prove(old, new, command=["launch.py"], steps=1))
+    write(project, old)
+    assert_passes(verify(Request(project, ["launch.py"], steps=1), environment))
 
 
 @pytest.mark.parametrize("new", [FSDP1_OFFLOADED, FSDP2_OFFLOADED], ids=["fsdp1", "fsdp2"])

@@ -76,7 +76,7 @@ def keep_output_apart(journal: Journal) -> None:
     os.dup2(output, 1)
     os.dup2(output, 2)
     faulthandler.enable(output)
-    stack = os.open(journal.stack_file(os.getpid()), os.O_WRONLY | os.O_CREAT)
+    stack = os.open(journal.stack_file(os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     faulthandler.register(STACK_SIGNAL, stack, all_threads=False)
 
 

@@ -25,6 +25,7 @@ class _Change(NamedTuple):
     size: int
     old: float
     new: float
+    with_noise: float
     distance: float
     unexplained: float
     rounding: float
@@ -32,7 +33,7 @@ class _Change(NamedTuple):
 
 class Steps:
     def __init__(self, original: Records, rewritten: Records) -> None:
-        self.distances: dict[str, float] = {}  # The furthest that each parameter's weights have been apart.
+        self.distances: dict[str, float] = {}  # The furthest apart that each parameter has been, and passed.
         self._sides = (original, rewritten)
         self._ranks = sorted(original.keys() & rewritten.keys())
         self._noise: dict[tuple[str, int], torch.Tensor] = {}  # Each element's worst relative error of gradient.
@@ -168,6 +169,8 @@ class Steps:
             if change.distance > change.rounding and not (change.old and change.new):
                 error, detail = max(error, 1.0), f"it never trains in the {'rewrite' if change.old else 'original'}"
             self._add(Quantity.WEIGHTS, name, rank, error, tolerance.later, detail)
+            own_name, honest = name.rpartition(": ")[2], change.with_noise if error <= tolerance.later else 0.0
+            self.distances[own_name] = max(self.distances.get(own_name, 0.0), honest)
             if error <= tolerance.later and unexplained > tolerance.update:
                 detail = "its gradients do not account for that, so look at its weight decay and learning rate"
                 self._add(Quantity.UPDATE, name, rank, unexplained, tolerance.update, detail)
@@ -177,8 +180,6 @@ class Steps:
         if not all(starts):
             return None
         old_update, new_update = (now - assemble(start) for now, start in zip((old, new), starts, strict=True))
-        own_name = name.rpartition(": ")[2]
-        self.distances[own_name] = max(self.distances.get(own_name, 0.0), relative_error(old, new, 1.0))
         # Adam makes a full step of a gradient that is mere rounding error, so such an element's weight proves nothing.
         noise = self._noise.get((name, rank), self._noise.get((name, self._ranks[0]), torch.zeros(1)))
         settled = new.where((noise <= noise_limit) | ~new.isfinite(), old)
@@ -193,6 +194,7 @@ class Steps:
             size=old.numel(),
             old=norm(old_update),
             new=norm(new_update),
+            with_noise=relative_error(old, new, 1.0),
             distance=relative_error(old, settled, 1.0),
             unexplained=norm(((old - settled).abs() - allowance).clamp(min=0)),
             rounding=precision * norm(old) * math.sqrt(self._step),

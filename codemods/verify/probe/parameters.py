@@ -48,6 +48,8 @@ class Model:
             for attribute, parameter in nn.Module.named_parameters(module, recurse=False, remove_duplicate=False):
                 if id(parameter) not in sharded and not nn.parameter.is_lazy(parameter) and not parameter.is_meta:
                     self._add(module, attribute, whole_slot(parameter))
+        order = {path: index for index, path in enumerate(dict.fromkeys(self.paths.values()))}
+        self.slots = dict(sorted(self.slots.items(), key=lambda item: order[item[0][: item[0].rfind(".") + 1]]))
 
     def buffers(self) -> dict[str, Piece]:
         return {

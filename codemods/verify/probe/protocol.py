@@ -25,7 +25,8 @@ class Job(TypedDict):
     seeds: list[int]  # Given to every rank in place of its own, until an optimizer exists.
 
 
-Ending = Literal["finished", "stopped", "cut", "crashed", "hung", "starts_own_ranks"]
+# "stopped": at a backward pass after the last step. "cut" and "slow": in the code after a loop that was ended early.
+Ending = Literal["finished", "stopped", "cut", "slow", "crashed", "hung", "starts_own_ranks"]
 
 
 class Exit(TypedDict):
@@ -40,7 +41,7 @@ class Quantity(str, enum.Enum):
     START = "initial weights"
     PRECISION = "precision"
     GRADIENT = "gradient after backward"
-    APPLIED = "gradient at the step"
+    APPLIED = "gradient given to the optimizer"
     NORM = "gradient norm"
     WEIGHTS = "weights"
     UPDATE = "update"

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import select
 import signal
@@ -44,7 +45,7 @@ class _Ranks:
     def watch(self) -> Exit:
         # Rank 0 goes first: only running it shows whether the script wants other ranks, or starts them itself.
         self._fork(0)
-        deadline = time.monotonic() + self._job["timeout"]
+        deadline, patience = time.monotonic() + self._job["timeout"], math.inf
         while time.monotonic() < deadline:
             if select.select([sys.stdin], [], [], 0.02)[0]:
                 raise EOFError("the command has gone")
@@ -57,8 +58,12 @@ class _Ranks:
                 for rank in range(len(self._forked), max(event["size"] for event in joined)):
                     self._fork(rank)
             if not self._job["must_finish"] and self._journal.events("left_loop"):
-                deadline = min(deadline, time.monotonic() + _SECONDS_AFTER_TRAINING)
-        self._ask_for_stacks()
+                patience = min(patience, time.monotonic() + _SECONDS_AFTER_TRAINING)
+            if time.monotonic() > patience:
+                if not all(map(_is_in_collective, self._stacks())):
+                    return Exit(ending="slow", pid=0, status=0)
+                patience = math.inf  # It looks like a deadlock, which no early end of a loop excuses.
+        self._stacks()
         return Exit(ending="hung", pid=0, status=0)
 
     def _fork(self, rank: int) -> None:
@@ -94,17 +99,20 @@ class _Ranks:
             return "stopped" if idle >= set(self._journal.ranks()) else None
         return "finished" if len(self._statuses) == len(self._forked) else None
 
-    def _ask_for_stacks(self) -> None:
+    def _stacks(self) -> list[str]:
         gone = {event["pid"] for event in self._journal.events("exit")} | set(self._statuses)
         files = []
         for pid in {*self._forked, *self._journal.ranks()} - gone:
-            with contextlib.suppress(ProcessLookupError):
+            with contextlib.suppress(ProcessLookupError, FileNotFoundError):
+                os.truncate(self._journal.stack_file(pid), 0)
                 os.kill(pid, child.STACK_SIGNAL)
                 files.append(self._journal.stack_file(pid))
         deadline = time.monotonic() + 5
         while time.monotonic() < deadline and not all(file.exists() and file.stat().st_size for file in files):
             time.sleep(0.05)
         time.sleep(0.2)  # A stack is written a word at a time.
+        ranks = self._journal.ranks()
+        return [file.read_text(errors="replace") for file in files if int(file.stem) in ranks]
 
     def kill(self) -> None:
         for pid in self._forked:
@@ -116,6 +124,11 @@ class _Ranks:
                 os.kill(pid, signal.SIGKILL)
             while children:
                 os.waitpid(children.pop(), 0)
+
+
+def _is_in_collective(stack: str) -> bool:
+    innermost = stack.partition("File ")[2].partition("\n")[0]
+    return os.path.join("torch", "distributed") in innermost
 
 
 def _adopted() -> list[int]:
