@@ -49,7 +49,7 @@ class ShardedDataParallel(nn.Module):
         super().__init__()
         self.module = module
         self._sharded_optimizers = sharded_optimizer if isinstance(sharded_optimizer, list) else [sharded_optimizer]
-        group = dist.group.WORLD if process_group is None else process_group
+        group: Any = dist.group.WORLD if process_group is None else process_group
         _check_optimizers(self._sharded_optimizers, group)
         devices = {parameter.device for parameter in module.parameters()}
         if len(kinds := sorted({device.type for device in devices})) != 1:
