@@ -248,6 +248,45 @@ PROGRAMS = [
         fit(model)
         """,
     ),
+    safe(
+        "a tied language model head",
+        """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.embed = nn.Linear(8, 8, bias=False)
+                self.block = wrap(mlp())
+                self.head = nn.Linear(8, 8, bias=False)
+                self.head.weight = self.embed.weight
+
+            def forward(self, x):
+                return self.head(self.block(self.embed(x)))
+
+        with enable_wrap(wrapper_cls=FSDP):
+            model = wrap(Net())
+        train(model, sgd(model.parameters()))
+        """,
+    ),
+    safe(
+        "torch's transformer layers",
+        """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                layers = [nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0) for _ in range(2)]
+                self.layers = nn.ModuleList(wrap(checkpoint_wrapper(layer)) for layer in layers)
+                self.head = nn.Linear(8, 8)
+
+            def forward(self, x):
+                for layer in self.layers:
+                    x = layer(x)
+                return self.head(x)
+
+        with enable_wrap(wrapper_cls=FSDP):
+            model = wrap(Net())
+        fit(model)
+        """,
+    ),
 ]
 
 

@@ -1,6 +1,6 @@
 """Training loops that do more than forward, backward and step, and state that they keep for later."""
 
-from tests.support.legacy_programs import each, hazard
+from tests.support.legacy_programs import each, hazard, safe
 
 PROGRAMS = [
     hazard(
@@ -258,6 +258,101 @@ PROGRAMS = [
         norm = model.clip_grad_norm_(1.0, 1)
         dist.all_reduce(norm)
         print(torch.stack([norm, torch.tensor(1.0)]).tolist())
+        """,
+    ),
+    safe(
+        "Adam resumed through a file with unflattened parameters",
+        """
+        model = FSDP(nn.Sequential(FSDP(mlp(), flatten_parameters=False), mlp()), flatten_parameters=False)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3)
+        train(model, optimizer)
+        torch.save(optimizer.state_dict(), f"private{dist.get_rank()}.pt")
+        train(model, optimizer)
+        optimizer.load_state_dict(torch.load(f"private{dist.get_rank()}.pt"))
+        train(model, optimizer)
+        save(model)
+        """,
+    ),
+    safe(
+        "Adam gathered and resumed",
+        """
+        model = FSDP(nn.Sequential(FSDP(mlp()), mlp()))
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3)
+        train(model, optimizer)
+        state = model.gather_full_optim_state_dict(optimizer)
+        if dist.get_rank() == 0:
+            torch.save(state, "private.pt")
+        dist.barrier()
+        train(model, optimizer)
+        optimizer.load_state_dict(model.get_shard_from_optim_state_dict(torch.load("private.pt")))
+        train(model, optimizer)
+        save(model)
+        """,
+    ),
+    safe(
+        "the best weights of a model with buffers are restored",
+        """
+        model = FSDP(nn.Sequential(mlp(), nn.BatchNorm1d(8)))
+        optimizer = sgd(model.parameters())
+        best = model.state_dict()
+        train(model, optimizer)
+        model.load_state_dict(best)
+        save(model)
+        """,
+    ),
+    hazard(
+        "an optimizer state dict that is looked into after loading",
+        """
+        model = FSDP(mlp())
+        optimizer = sgd(model.parameters())
+        train(model, optimizer)
+        torch.save(optimizer.state_dict(), f"private{dist.get_rank()}.pt")
+        state = torch.load(f"private{dist.get_rank()}.pt")
+        state["param_groups"][0]["lr"] = 0.01
+        optimizer.load_state_dict(state)
+        train(model, optimizer)
+        """,
+    ),
+    safe(
+        "a resume that may be missing, inside try",
+        """
+        model = FSDP(mlp())
+        optimizer = sgd(model.parameters())
+        for attempt in range(2):
+            try:
+                checkpoint = torch.load(f"private{dist.get_rank()}.pt")
+            except FileNotFoundError:
+                print("fresh")
+            else:
+                model.load_state_dict(checkpoint["model"])
+                optimizer.load_state_dict(checkpoint["optimizer"])
+            train(model, optimizer)
+            checkpoint = dict(model=model.state_dict(), optimizer=optimizer.state_dict())
+            torch.save(checkpoint, f"private{dist.get_rank()}.pt")
+        save(model)
+        """,
+    ),
+    safe(
+        "a learning rate set by hand and logged",
+        """
+        import logging, math, time
+
+        model = FSDP(mlp())
+        optimizer = sgd(model.parameters())
+        logging.getLogger(__name__).info("model: %s", model)
+        for step in range(3):
+            for group in optimizer.param_groups:
+                group["lr"] = 0.1 * math.cos(step / 3)
+            loss = model(batch(step)).pow(2).mean()
+            loss.backward()
+            norm = model.clip_grad_norm_(1.0)
+            if not math.isfinite(norm):
+                optimizer.zero_grad()
+                continue
+            optimizer.step()
+            optimizer.zero_grad()
+            print("%.5f" % norm)
+        save(model)
         """,
     ),
 ]

@@ -1,6 +1,6 @@
 """Parameters that get no gradient in a step: fairscale gave them zeros, so they decayed, and FSDP2 gives none."""
 
-from tests.support.legacy_programs import each, hazard
+from tests.support.legacy_programs import each, hazard, safe
 
 PROGRAMS = [
     hazard(
@@ -203,6 +203,29 @@ PROGRAMS = [
                 return self.body(x)
 
         fit(FSDP(Net()))
+        """,
+    ),
+    safe(
+        "a forward that returns loss and logits",
+        """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.blocks = nn.Sequential(*[wrap(mlp()) for _ in range(2)])
+                self.head = nn.Linear(8, 8)
+
+            def forward(self, x, targets=None):
+                logits = self.head(self.blocks(x))
+                loss = None if targets is None else nn.functional.mse_loss(logits, targets)
+                return logits, loss
+
+        with enable_wrap(wrapper_cls=FSDP):
+            model = wrap(Net())
+        optimizer = sgd(model.parameters())
+        _, loss = model(batch(0), batch(1))
+        loss.backward()
+        optimizer.step()
+        save(model)
         """,
     ),
 ]
