@@ -11,7 +11,7 @@ from codemods.files.dependencies.update import Needs, update_dependencies
 from codemods.files.errors import SourceError, about_file
 from codemods.files.roles import JOURNAL_SUFFIX
 from codemods.files.selection import Selection, select
-from codemods.files.writing import Change, locked, recover, write_together
+from codemods.files.writing import Change, locked, recover, why_unwritable, write_together
 from codemods.report.catalog import files as codes
 from codemods.report.faults import describe_fault
 from codemods.report.findings import Finding, Severity
@@ -63,7 +63,10 @@ class Migration:
 
 def plan(paths: Sequence[Path], settings: Settings, progress: Progress | None = None) -> Migration:
     """Work out every change, and write nothing."""
-    selection = select(paths, settings.exclude)
+    return _plan(paths, select(paths, settings.exclude), settings, progress)
+
+
+def _plan(paths: Sequence[Path], selection: Selection, settings: Settings, progress: Progress | None) -> Migration:
     findings = [*selection.findings, *_unused_settings(selection, settings)]
     if journals := _journals(selection):
         findings += [about_file(codes.INTERRUPTED, path, "an earlier run was interrupted") for path in journals]
@@ -114,6 +117,7 @@ def apply(migration: Migration, progress: Progress | None = None) -> Migration:
             return Migration(migration.paths, migration.settings, selection, [*selection.findings, *failures])
         if journals := _journals(selection):
             migration = plan(migration.paths, migration.settings, progress)
+        migration = _around_read_only_files(migration, progress)
         findings = [about_file(codes.RECOVERED, path.parent, "made good an interrupted run") for path in journals]
         findings += migration.findings
 
@@ -133,6 +137,23 @@ def apply(migration: Migration, progress: Progress | None = None) -> Migration:
             finding for finding in findings if finding.kind not in (codes.STILL_INSTALLED, codes.STALE_DEPENDENCY)
         ]
     return dataclasses.replace(migration, findings=findings, batches=batches, dependency_changes=dependency_changes)
+
+
+def _around_read_only_files(migration: Migration, progress: Progress | None) -> Migration:
+    """Plan again with such files only read, so that they hold back no more than the features that they share."""
+    changes = [change for batch in migration.batches for change in batch.changes]
+    obstacles = {change.path: finding for change in changes if (finding := why_unwritable(change.path))}
+    if not obstacles:
+        return migration
+    before = migration.selection
+    selection = dataclasses.replace(
+        before,
+        requested=[path for path in before.requested if path not in obstacles],
+        named=[path for path in before.named if path not in obstacles],
+        context=[*before.context, *obstacles],
+        findings=[*before.findings, *obstacles.values()],
+    )
+    return _plan(migration.paths, selection, migration.settings, progress)
 
 
 def _journals(selection: Selection) -> list[Path]:

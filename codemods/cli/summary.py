@@ -7,10 +7,13 @@ from pathlib import Path
 from codemods.analysis.outcomes import Destination, Target
 from codemods.cli.terminal import Palette, Style, clean
 from codemods.migrate import Migration
+from codemods.report.catalog.files import INSTALL_COMPAT
 from codemods.report.findings import Severity
 from codemods.report.places import in_order, shown
+from fs_compat._tables.names import Feature
 
 _LISTED_FILES = 40
+_ONLY_IN_COMPAT = {Feature.MODEL_PARALLEL.value, Feature.HELPERS.value}
 _DESTINATIONS: dict[Destination, tuple[str, Style]] = {
     Destination.TORCH: ("plain torch", "green"),
     Destination.COMPAT: ("fs_compat", "cyan"),
@@ -41,7 +44,8 @@ def _feature_lines(migration: Migration, paint: Palette) -> list[str]:
     lines = []
     for feature, destination in sorted(files, key=lambda key: (key[0], list(Destination).index(key[1]))):
         label, colour = _DESTINATIONS[destination]
-        if destination is Destination.COMPAT and migration.settings.target is not Target.COMPAT:
+        could_go_on = migration.settings.target is not Target.COMPAT and feature not in _ONLY_IN_COMPAT
+        if destination is Destination.COMPAT and could_go_on:
             label = "held back on fs_compat"
         lines.append(f"  {feature:<18} {paint(label, colour)} ({_count(len(files[feature, destination]), 'file')})")
     return lines
@@ -61,7 +65,8 @@ def _next_step(migration: Migration, written: bool, argv: Sequence[str]) -> str:
         places = _count(len(actions), "place")
         return f'see to the {places} marked "action" above (fs-migrate explain {actions[0].kind.code}).'
     if migration.changes:
-        return "review the changes and run your tests; to compare old and new training, see: fs-migrate verify --help"
+        first = "install fs-compat" if any(f.kind is INSTALL_COMPAT for f in findings) else "review the changes"
+        return f"{first} and run your tests; to compare old and new training, see: fs-migrate verify --help"
     if migration.settings.target is Target.COMPAT and migration.outcomes:
         return "to go on to plain torch, run again with --target fsdp2."
     return "nothing to do."

@@ -42,6 +42,18 @@ def locked(root: Path) -> Iterator[None]:
         yield
 
 
+def why_unwritable(path: Path) -> Finding | None:
+    try:
+        # A rename would get past the mode, and the superuser past os.access.
+        if not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
+            return about_file(codes.WRITE_FAILED, path, "cannot be written: it is read-only")
+    except OSError as error:
+        return _cannot_write(path, error)
+    if not os.access(path.parent, os.W_OK):
+        return about_file(codes.WRITE_FAILED, path, "cannot be written: its folder is read-only")
+    return None
+
+
 def write_together(changes: Sequence[Change]) -> None:
     """Write all of `changes` or none. Raises SourceError."""
     journal = changes[0].path.with_name(f"{JOURNAL_PREFIX}{os.urandom(6).hex()}{JOURNAL_SUFFIX}")
@@ -132,9 +144,8 @@ def _contents(path: Path) -> bytes | None:
 def _check_unchanged(path: Path, expected: bytes) -> None:
     if path.is_symlink() or _contents(path) != expected:
         raise SourceError(about_file(codes.EDITED_MEANWHILE, path, "changed during the run, so it was not rewritten"))
-    # A rename would get past the mode, and the superuser past os.access.
-    if not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
-        raise SourceError(about_file(codes.WRITE_FAILED, path, "cannot be written: it is read-only"))
+    if obstacle := why_unwritable(path):
+        raise SourceError(obstacle)
 
 
 def _write_new(path: Path, data: bytes) -> None:

@@ -74,14 +74,16 @@ def test_part_of_a_project_is_never_half_migrated(project, run, arguments, targe
     assert read_tree(root) == before
 
 
-def test_a_read_only_file_keeps_its_group_and_the_dependency_until_it_is_writable(project, run):
-    root = project(HALVES | {"requirements.txt": "fairscale\n"})
+@pytest.mark.parametrize("target", ["compat", "fsdp2"])
+def test_a_read_only_file_keeps_its_group_and_the_dependency_until_it_is_writable(project, run, target):
+    apart = f"import torch\n{IMPORT}block = checkpoint_wrapper(torch.nn.GELU())\n"
+    root = project(HALVES | {"apart.py": apart, "requirements.txt": "fairscale\n"})
     before = read_tree(root)
     (root / "train.py").chmod(0o555)
-    result = run(".", "--requirement", REQUIREMENT)
-    assert (result.code, read_tree(root)) == (2, before)
+    result = run(".", "--target", target)
+    assert result.code == 2
     assert "train.py: FS013" in result.err
-    assert "Rewrote" not in result.out
+    assert [name for name, data in read_tree(root).items() if data != before[name]] == ["apart.py"]
     (root / "train.py").chmod(0o755)
     assert run(".", "--requirement", REQUIREMENT).code == 0
     assert not any(b"fairscale" in data for data in read_tree(root).values())
