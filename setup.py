@@ -4,13 +4,18 @@ from setuptools import find_packages, setup
 
 setup(
     name="fs-compat",
-    version="0.1.0",
+    version="0.5.0",  # Above fairscale's last, so that a migrated check of the version still passes.
     description="The way off fairscale: its API on torch's own FSDP, and a codemod that rewrites it to plain torch",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     python_requires=">=3.10",
     packages=find_packages(include=["fs_compat*", "codemods*"]),
-    package_data={"fs_compat": ["py.typed"], "codemods": ["py.typed"], "codemods.verify": ["*.html", "*.css"]},
+    package_data={
+        "fs_compat": ["py.typed"],
+        "fs_compat._install": ["path/*.py", "path/*/METADATA"],
+        "codemods": ["py.typed"],
+        "codemods.verify": ["*.html", "*.css"],
+    },
     install_requires=["libcst>=1.4", "tomli; python_version < '3.11'"],
     extras_require={
         "torch": ["torch", "numpy"],

@@ -74,7 +74,7 @@ def _groups(project: Project, modules: list[syntax.Module], target: Target) -> l
         return [whole]  # Everything moves, so there is no need to tell the groups apart.
     usages = [usage_in(paths) for paths in project.components(seeds)]
     # A `wrap` with no `enable_wrap` in sight may be loaded by name from any group that has one.
-    halves = {usage: {"wrap", "enable_wrap"} & {reference.name for reference in usage.references} for usage in usages}
+    halves = {usage: {"wrap", "enable_wrap"} & {p.symbol.name for p in usage.places if p.symbol} for usage in usages}
     linked = [usage for usage in usages if halves[usage]]
     if {"wrap"} in halves.values() and any(Feature.SHARDING in Staying(usage).features for usage in linked):
         joined = usage_in([path for usage in linked for path in usage.paths])

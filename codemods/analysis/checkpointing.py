@@ -75,6 +75,9 @@ class _Checkpointing:
                     review.doubt(
                         held_back.LOST_GRADIENT, item, f"{quote(item)} holds tensors for a checkpointed module"
                     )
+        for call in self._models.calls:
+            if syntax.last_name(call.func) == "register_forward_hook" and self._hooks_inner_module(call):
+                review.doubt(held_back.LOST_GRADIENT, call, "this hook may keep a tensor from inside a checkpoint")
         for call in self._copies():
             review.note(attention.COPIED_CHECKPOINT, call, f"{quote(call)} copies a checkpointed module")
 
@@ -122,6 +125,14 @@ class _Checkpointing:
         tree = self._models.tree(value)
         owners = {core(part.owner) for part in only(Part, self._cores)}
         return any(map(_is_checkpointed, tree)) or not tree.isdisjoint(self._cores | owners)
+
+    def _hooks_inner_module(self, call: ast.Call) -> bool:
+        inside = self._models.forest(self._cores) - self._cores
+        receivers = self._flow.of(getattr(call.func, "value", None))
+        is_inside = any(core(v) in inside or (isinstance(v, Part) and self._holds_checkpoint(v)) for v in receivers)
+        hooks = [hook.node for item in call.args for hook in only(Func, self._flow.of(item))]
+        detaches = bool(hooks) and all("detach" in syntax.text_of(hook) for hook in hooks)
+        return is_inside and not detaches
 
     def _copies(self) -> Iterator[ast.Call]:
         for call in self._models.calls:
@@ -180,7 +191,10 @@ class _Checkpointing:
             if above.attr == "named_parameters":
                 reads = parameter_names.name_reads(call) if (call := syntax.call_of(above)) else None
                 return reads is None or not all(parameter_names.survives_wrappers(self._flow, read) for read in reads)
-            is_special = above.attr.startswith("_") or above.attr.startswith(("add_", "register_", "set_"))
+            if above.attr == "load_state_dict":  # Its result names the missing keys.
+                return not isinstance(syntax.parent(syntax.parent(above)), ast.Expr)
+            is_method = bool(only(Func, self._flow.of(above))) and above.attr != "forward"
+            is_special = is_method or above.attr.startswith(("_", "add_", "register_", "set_", "training"))
             return above.attr in _SEE_WRAPPERS or (is_wrapper and (is_special or not isinstance(above.ctx, ast.Load)))
         if isinstance(above, ast.Subscript):
             return is_wrapper and not isinstance(above.ctx, ast.Load)

@@ -78,12 +78,20 @@ class Escapes:
             if callees and not only_shows(call):
                 for argument in [*call.args, *(keyword.value for keyword in call.keywords)]:
                     yield argument, f"is passed to {quote(call.func)}", callees
+            if self._models.is_external(call.func, "locals", "globals", "eval", "exec"):
+                names = (
+                    node for node in self._models.nodes_in([syntax.function_of(call)]) if isinstance(node, ast.Name)
+                )
+                yield from ((name, f"can be reached through {quote(call.func)}", set()) for name in names)
+        for function in self._flow.passed_out:
+            if isinstance(function, ast.Lambda):
+                yield function.body, "is returned to code outside the project", set()
         for statement in self._models.every(ast.Return):
             function = syntax.function_of(statement)
             is_open = function in self._flow.uncalled or function in self._flow.passed_out
             if statement.value and is_open and function not in self._models.order.dormant:
                 name = getattr(function, "name", "")
-                yield statement.value, f"is returned by `{name}`, which the project itself never calls", set()
+                yield statement.value, f"is returned by `{name}` to code outside the project", set()
         for assignment in self._models.every(ast.Assign):
             for target in assignment.targets:
                 owners = self._flow.of(target.value) if isinstance(target, ast.Attribute | ast.Subscript) else set()
@@ -111,6 +119,8 @@ class Escapes:
             return is_builder or callee.path in library.FOLLOWED or callee.path in ("getattr", "setattr", "callable")
         if isinstance(callee, Method):
             owner = callee.receiver.receiver if isinstance(callee.receiver, Super) else callee.receiver
+            if isinstance(owner, Instance) and callee.name == "__init__" and not self._flow.foreign_bases(owner.cls):
+                return True
             return isinstance(owner, Box) or (self._flow.is_module(owner) and callee.name in _MODULE_METHODS)
         if isinstance(callee, Legacy):
             return callee.name in (*library.SHARDING_CALLS, "enable_wrap", "checkpoint_wrapper")

@@ -4,7 +4,7 @@ import ast
 
 from codemods.analysis import reaching, syntax
 from codemods.analysis.changes import DropExport
-from codemods.analysis.references import LegacyImport, Reference, is_ignored
+from codemods.analysis.references import LegacyImport, Reference, is_ignored, legacy_imports
 from codemods.analysis.review import Review, quote
 from codemods.analysis.staying import Staying
 from codemods.analysis.strings import Use
@@ -50,7 +50,7 @@ def _review_import(item: LegacyImport, staying: Staying, review: Review) -> None
         exports = _exports_named(module, syntax.bound_name(alias))
         if not staying.may_edit(alias):
             review.refuse(held_back.DYNAMIC_NAME, alias, "this import may not be changed")
-        elif (exports or module.path.name == "__init__.py") and not item.uses:
+        elif (exports or _only_offers_names(module)) and not item.uses:
             review.refuse(held_back.DYNAMIC_NAME, alias, f"`{syntax.bound_name(alias)}` is offered to other projects")
         review.changes += map(DropExport, exports)
     for fallback in item.fallbacks if not item.is_star else ():
@@ -62,6 +62,12 @@ def _review_import(item: LegacyImport, staying: Staying, review: Review) -> None
         is_annotation = isinstance(node.value, str) and name in node.value.replace("[", " ").replace("]", " ").split()
         if is_annotation and syntax.is_annotation(node):
             review.refuse(held_back.DYNAMIC_NAME, node, f"`{name}` is named in a quoted annotation")
+
+
+def _only_offers_names(module: syntax.Module) -> bool:
+    is_unused = not any(item.uses for item in legacy_imports(module)) and not module.all(ast.Call)
+    only_imports = all(isinstance(each, syntax.Import | ast.Expr) for each in module.tree.body)
+    return module.path.stem == "__init__" or (is_unused and only_imports)
 
 
 def _exports_named(module: syntax.Module, name: str) -> list[ast.Constant]:

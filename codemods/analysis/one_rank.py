@@ -22,7 +22,7 @@ def guard_of(models: Models, node: ast.AST, seen: frozenset[ast.AST] = frozenset
     """The test or decorated function that lets only one rank reach `node`, directly or through callers."""
     for child, above in syntax.steps_up(node):
         if isinstance(above, ast.If | ast.IfExp) and child is not above.test:
-            in_body = child is above.body or (isinstance(above, ast.If) and child in above.body)
+            in_body = syntax.is_in_body(child, above)
             if _picks_one_rank(above.test, in_body) and not _other_arm_matches(above, in_body, node):
                 return above.test
     for statement in statements_before(node):

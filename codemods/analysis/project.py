@@ -19,8 +19,8 @@ from codemods.report.findings import Finding
 Graph = dict[Path, set[Path]]
 LIBRARIES = ("fairscale", "fs_compat")
 _NEVER_LOCAL = {*LIBRARIES, "torch"}
-_IMPORT = re.compile(rb"import[ \t]+(\([^)]*\)|(?:\\\r?\n|[^\r\n#;])+)")
-_FROM = re.compile(rb"(?:^|[:;\r])[ \t\f\xef\xbb\xbf]*(?:from[ \t]*([\w.\x80-\xff]+)[ \t]+)?$")
+_IMPORT = re.compile(rb"import\b[ \t\f]*(\((?:#[^\r\n]*|[^)#])*\)|[^\r\n#;]+)")
+_FROM = re.compile(rb"(?:^|[:;\r])[ \t\f\xef\xbb\xbf]*(?:from\b([\w. \t\f\x80-\xff]+))?$")
 _IMPORTED = re.compile(r"([\w.]+)(?:\s+as\s+\w+)?")
 
 
@@ -43,6 +43,10 @@ class Project:
                 self.failures[path] = error.finding
         return self._modules.get(path)
 
+    @property
+    def loaded(self) -> set[Path]:
+        return set(self._modules)
+
     def load_all(self, paths: Iterable[Path]) -> list[Module]:
         return [module for path in paths if (module := self.load(path))]
 
@@ -58,7 +62,7 @@ class Project:
                 self.failures[path] = error.finding
                 continue
             data = data.replace(b"\0", b"")  # Without its nulls, UTF-16 spells ASCII as ASCII.
-            if any(needle in data for needle in needles):
+            if any(needle in data and _has_word(data, needle) for needle in needles):
                 found.append(path)
             if self._progress and among is None:
                 self._progress(done, len(paths))
@@ -162,6 +166,14 @@ class Project:
         return _reached(_reached(seeds, self.importers), self.imported)
 
 
+def _has_word(data: bytes, word: bytes) -> bool:
+    for match in re.finditer(re.escape(word) + rb"\b", data):
+        before = data[max(match.start() - 2, 0) : match.start()]
+        if not re.search(rb"\w\Z", before) or before[:1] == b"\\":  # In a notebook it may follow an escape.
+            return True
+    return False
+
+
 def _reached(starts: Iterable[Path], *graphs: Graph) -> list[Path]:
     queue = list(found := set(starts))
     for path in queue:
@@ -177,16 +189,17 @@ def _imports_in(path: Path) -> Iterator[tuple[str, int]]:
         data = read_source(path).text.encode() if path.suffix == ".ipynb" else read_bytes(path)
     except SourceError:
         return
+    data = data.replace(b"\\\r\n", b" ").replace(b"\\\n", b" ")
     for match in _IMPORT.finditer(data):
         line_start = max(data.rfind(b"\n", 0, match.start()) + 1, match.start() - 300)
         if not (head := _FROM.search(data[line_start : match.start()])):
             continue
-        imported = _IMPORTED.findall(re.sub(r"#.*", "", match[1].decode(errors="replace")))
+        imported = _IMPORTED.findall(re.sub(r"#[^\r\n]*|\s*(\.)\s*", r"\1", match[1].decode(errors="replace")))
         if head[1] is None:
             for name in imported:
                 yield from ((name, 0), (name.partition(".")[0], 0))
         else:
-            source = head[1].decode(errors="replace")
+            source = "".join(head[1].decode(errors="replace").split())
             base = source.lstrip(".")
             level = len(source) - len(base)
             yield base, level

@@ -4,7 +4,7 @@ import ast
 
 from codemods.analysis import reaching, syntax
 from codemods.analysis.flow import vocabulary
-from codemods.analysis.flow.values import ACTIVATION, PLAIN, Box, Const, Instance, Values, core, only
+from codemods.analysis.flow.values import ACTIVATION, PLAIN, Box, Const, Instance, Made, Values, core, only
 from codemods.analysis.models import Models
 from codemods.analysis.review import Review, quote
 from codemods.report.catalog import held_back
@@ -46,7 +46,7 @@ def _constructors(models: Models, modules: Values) -> list[ast.AST]:
 
 def _review_forward_node(models: Models, node: ast.AST, review: Review) -> None:
     if isinstance(node, ast.Call):
-        if any(path.startswith(_UNREPEATABLE) for path in models.flow.paths(node.func)):
+        if syntax.keyword(node, "generator") or any(p.startswith(_UNREPEATABLE) for p in models.flow.paths(node.func)):
             review.doubt(held_back.RECOMPUTES_DIFFERENTLY, node, f"{quote(node)} runs in a checkpointed forward")
         elif syntax.last_name(node.func) == "batch_norm":
             review.doubt(held_back.RUNNING_STATISTICS, node, "this batch norm is checkpointed")
@@ -70,13 +70,27 @@ def _review_forward_node(models: Models, node: ast.AST, review: Review) -> None:
 
 def _is_state(models: Models, node: ast.expr) -> bool:
     """Whether an expression is part of an object that outlives the call, or of a global."""
+    is_field = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
     while isinstance(node, ast.Attribute | ast.Subscript):
         node = node.value
     if not isinstance(node, ast.Name):
         return False
-    values, owner = models.flow.of(node), syntax.scope_of(node).owner_of(node.id)
-    is_outer = owner is not None and owner.node is not syntax.function_of(node)
-    return (is_outer and bool(only(Box, values))) or any(models.flow.is_module(v) for v in only(Instance, values))
+    if is_field and any(isinstance(binding.node, ast.arg) for binding in reaching.bindings_for(node)):
+        return getattr(syntax.function_of(node), "name", "") != "__init__" and node.id != "ctx"
+    made_at = (
+        v.site if isinstance(v, Box) else v.trail[0]
+        for v in models.flow.of(node)
+        if isinstance(v, Box | Made | Instance)
+    )
+    forward_code = models.order.forward_code
+    return any(syntax.function_of(place) not in forward_code and _outlives(models, node, place) for place in made_at)
+
+
+def _outlives(models: Models, name: ast.Name, origin: ast.AST) -> bool:
+    """Of what was made outside every forward, input tensors do not count: changing one in place never worked."""
+    values = models.flow.of(name)
+    in_constructor = syntax.function_of(origin) in models.order.constructor_code
+    return in_constructor or any(isinstance(value, Box | Instance) for value in values)
 
 
 def _is_detached(value: ast.expr) -> bool:

@@ -156,7 +156,7 @@ class Resolver:
 
     def references(self, paths: list[Path], *, modules_only: bool) -> list[Reference]:
         """With `modules_only`, other files are read only where they may use an imported module."""
-        homes = {syntax.module_of(item.alias).path for item in self._imports}
+        homes = self._project.loaded.intersection(paths)  # Among them is every file that names a library.
         module_words = {syntax.bound_name(item.alias) for item in self._imports if _Origin(item).is_module}
         while True:
             wanted = module_words - {*LIBRARIES, "*"} if modules_only else self._words

@@ -5,7 +5,7 @@ import ast
 from codemods.analysis import syntax
 from codemods.analysis.changes import UseTorchName, ZeroCall
 from codemods.analysis.escapes import Escapes
-from codemods.analysis.flow.values import External, Legacy, Made, Method, Value, only
+from codemods.analysis.flow.values import Box, External, Legacy, Made, Method, Value, only
 from codemods.analysis.models import Models
 from codemods.analysis.references import Reference
 from codemods.analysis.review import Review, quote
@@ -36,6 +36,12 @@ def review_sharded_optimizer(models: Models, references: list[Reference]) -> Rev
             flow.arguments[call].more_named and not syntax.argument(call, 1, "optim")
         ):
             review.refuse(held_back.OPTIONS, call, "the optimizer's class or group may be among the unpacked options")
+        for group in only(Box, flow.unboxed(flow.arguments[call].get(0, "params"))):
+            listed = flow.read((group, "params")) if group.kind == "dict" else set()
+            if not all(isinstance(each, Box) and _is_list(each.site) for each in listed):
+                review.doubt(
+                    held_back.OPTIONS, group.site, "torch would use up an iterator in a group, and train nothing"
+                )
         review.changes.append(ZeroCall(call, is_constructor=True))
     for call in models.calls_of("ShardedGradScaler"):
         if call.args:
@@ -46,6 +52,11 @@ def review_sharded_optimizer(models: Models, references: list[Reference]) -> Rev
     for node, _, reason in Escapes(models).of(_is_tracked, _may_take):
         review.doubt(held_back.ESCAPES, node, f"{quote(node)} {reason}")
     return review
+
+
+def _is_list(site: ast.AST) -> bool:
+    made_by = syntax.last_name(site.func) if isinstance(site, ast.Call) else ""
+    return isinstance(site, ast.List | ast.ListComp | ast.BinOp) or made_by in ("list", "sorted")
 
 
 def _review_members(models: Models, review: Review) -> None:

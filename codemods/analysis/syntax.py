@@ -202,6 +202,11 @@ def end(node: ast.AST) -> tuple[int, int]:
     return vars(node).get("end_lineno", 1), vars(node).get("end_col_offset", 0)
 
 
+def first_line(statement: ast.stmt) -> int:
+    """That of its first decorator, if it has any."""
+    return min(start(node)[0] for node in [statement, *getattr(statement, "decorator_list", [])])
+
+
 def text_of(node: ast.AST) -> str:
     module = module_of(node)
     first, last = module.span(node)
@@ -268,6 +273,10 @@ def assigned_to(value: ast.AST) -> ast.expr | None:
     if isinstance(above, ast.Assign) and above.value is value and len(above.targets) == 1:
         return above.targets[0]
     return above.target if isinstance(above, ast.AnnAssign) and above.value is value else None
+
+
+def is_in_body(child: ast.AST, branch: ast.If | ast.IfExp) -> bool:
+    return child is branch.body if isinstance(branch, ast.IfExp) else child in branch.body
 
 
 def stands_alone(node: ast.AST) -> bool:

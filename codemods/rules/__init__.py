@@ -28,14 +28,15 @@ def rewrite(group: Group) -> list[tuple[Source, bytes]]:
     for change in group.changes:
         by_module[syntax.module_of(change.node)].append(change)
     leaving = {node for change in group.changes for node in _given_up(change)}
+    width = max((layout.width_of(module.lines) for module in by_module), default=0)
     results = []
     for module in sorted(by_module, key=lambda module: module.path):
         editor = Editor(module, leaving, group.star_importers.get(module, []))
         source = _edited(module, _edits(editor, by_module[module]))
         if all(isinstance(change, RenameLibrary) or getattr(change, "compat_as", "") for change in by_module[module]):
-            source.parse()
+            _checked(source)
         else:
-            source = _tidied(editor, Module(source), may_be_reexported=module in group.star_importers)
+            source = _tidied(editor, _checked(source), width, may_be_reexported=module in group.star_importers)
         results += [(module.source, source.data)] if source.data != module.source.data else []
     return results
 
@@ -65,7 +66,18 @@ def _edited(module: Module, edits: list[Edit]) -> Source:
     return load_source(module.path, module.source.render(edits))
 
 
-def _tidied(editor: Editor, new: Module, may_be_reexported: bool) -> Source:
+def _checked(source: Source) -> Module:
+    try:
+        return Module(source)
+    except SourceError as error:
+        raise _failed_check(source, error.finding.message) from None
+
+
+def _failed_check(source: Source, cause: str) -> SourceError:
+    return SourceError(about_file(codes.INTERNAL_ERROR, source.path, f"the rewrite failed its own check: {cause}"))
+
+
+def _tidied(editor: Editor, new: Module, width: int, may_be_reexported: bool) -> Source:
     """Drop the imports that the rewrite left unused, and break its long lines."""
     old = editor.module
     unused = [
@@ -78,12 +90,12 @@ def _tidied(editor: Editor, new: Module, may_be_reexported: bool) -> Source:
         and not (name in old.binders and (may_be_reexported or "__all__" in new.binders or new.path.stem == "__init__"))
     ]
     if unused:
-        new = Module(_edited(new, _edits(Editor(new, set(), []), [*unused])))
+        new = _checked(_edited(new, _edits(Editor(new, set(), []), [*unused])))
     meaning = ast.dump(new.tree)
     for _ in range(_DEEPEST_BREAK):
-        if edits := layout.breaks(new, set(old.lines), layout.width_of(old.lines), editor.indent):
-            new = Module(_edited(new, sorted(edits, key=lambda edit: edit.start)))
+        if edits := layout.breaks(new, set(old.lines), width, editor.indent):
+            new = _checked(_edited(new, sorted(edits, key=lambda edit: edit.start)))
     lacking = [item for item in references.legacy_imports(new) if item.library == "fs_compat" and item.symbol is None]
     if ast.dump(new.tree) != meaning or any(item.path not in old.source.text for item in lacking):
-        raise SourceError(about_file(codes.UNRENDERABLE, new.path, "the rewrite failed its own check"))
+        raise _failed_check(new.source, "breaking lines changed the code, or fs_compat lacks an imported name")
     return new.source

@@ -4,7 +4,9 @@ import ast
 import collections
 import dataclasses
 import functools
+import io
 import re
+import tokenize
 from collections.abc import Callable
 
 from codemods.analysis import syntax
@@ -22,6 +24,7 @@ class _Pending:
     start: int
     end: int
     rewrite: Rewrite
+    node: ast.AST | None = None
 
 
 class Editor:
@@ -36,15 +39,36 @@ class Editor:
 
     def rewrite(self, node: ast.AST, rewrite: Rewrite) -> None:
         """Of two rewrites of one node, the later one gets the earlier one's result."""
-        self._pending.append(_Pending(*self.module.span(node), rewrite))
+        self._pending.append(_Pending(*self.module.span(node), rewrite, node))
 
     def splice(self, start: int, end: int, text: str) -> None:
         self._pending.append(_Pending(start, end, lambda _: text))
 
     def take_edits(self) -> list[Edit]:
         edits = self._edits(self._pending)
+        nodes = {each.start: each.node for each in self._pending if each.node}
+        for edit in [edit for edit in edits if edit.start in nodes and "#" in self.text[edit.start : edit.end]]:
+            lost = [text for at, text in self._comments if edit.start <= at < edit.end and text not in edit.text]
+            edits += [self.comment_above(nodes[edit.start], text) for text in lost]
         self._pending = []
         return edits
+
+    @functools.cached_property
+    def _comments(self) -> list[tuple[int, str]]:
+        tokens = tokenize.generate_tokens(io.StringIO(self.text).readline)
+        starts = self.module.source.line_starts
+        return [(starts[t.start[0] - 1] + t.start[1], t.string) for t in tokens if t.type == tokenize.COMMENT]
+
+    def comment_above(self, node: ast.AST, comment: str) -> Edit:
+        """A line of its own above the logical line that holds `node`."""
+        statement = syntax.statement_of(node)
+        line = syntax.first_line(statement)
+        for earlier in reversed(syntax.block_of(statement)):
+            line = min(line, earlier.lineno) if syntax.end(earlier)[0] == line else line
+        while line > 1 and self.module.lines[line - 2].endswith("\\"):
+            line -= 1
+        start = self.module.source.line_starts[line - 1]
+        return Edit(start, start, f"{self.margin(statement)}{comment}\n")
 
     def rewritten(self, node: ast.AST) -> str:
         start, end = self.module.span(node)
@@ -111,10 +135,12 @@ class Editor:
     @functools.cached_property
     def header_end(self) -> tuple[int, int]:
         """Where the first statement that is edited, or that defines something, begins."""
-        edited = min((each.start for each in self._pending), default=len(self.text))
+        edited = [each.start for each in self._pending]
         for statement in self.module.tree.body:
+            start, end = self.module.span(statement)
+            is_edited = not isinstance(statement, syntax.Import) and any(start <= offset < end for offset in edited)
             is_definition = isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
-            if is_definition or self.module.span(statement)[1] > edited:
+            if is_definition or is_edited:
                 return syntax.start(statement)
         return len(self.module.lines) + 1, 0
 

@@ -57,25 +57,26 @@ def add_to_header(editor: Editor, rewritten: set[ast.stmt], removed: set[ast.stm
             lines = lines[1:]
         is_standard = _package(key) in sys.stdlib_module_names
         offset, before, after = _place(editor, header, imports, key)
-        additions[offset] += [(is_standard, f"{before}{line}\n{after}") for line in lines]
+        for line in lines:
+            additions[offset].append((is_standard, f"{before}{line}\n{after}"))
     for offset, entries in additions.items():
         sections = ["".join(line for is_standard, line in entries if is_standard == wanted) for wanted in (True, False)]
         text = "\n".join(re.sub(r"(?<=.)\n+(?=.)", "\n", section) for section in sections if section)
         editor.splice(offset, offset, re.sub(r"\n{3,}", "\n\n", text))
     if editor.helpers:
         _add_helpers(editor, header, is_first=not additions and removed.issuperset(header))
-    return {offset for offset, entries in additions.items() if entries}
+    return set(additions)
 
 
 def _merge(editor: Editor, statement: ast.ImportFrom, line: str) -> bool:
-    names = [ast.unparse(alias) for alias in statement.names]
-    if " as " in line or "#" in syntax.text_of(statement) or any(" " in name or name == "*" for name in names):
+    if " as " in line or any(alias.asname or alias.name == "*" for alias in statement.names):
         return False
-    head, _, added = line.partition(" import ")
-    editor.splice(
-        *editor.module.span(statement),
-        f"{head} import {', '.join(sorted({*names, *added.split(', ')}, key=_name_order))}",
-    )
+    first = statement.names[0]
+    gap = f"\n{editor.margin(first)}" if first.lineno > statement.lineno else " "
+    for name in line.partition(" import ")[2].split(", "):
+        later = [alias for alias in statement.names if _name_order(alias.name) > _name_order(name)]
+        start, end = editor.module.span(later[0] if later else statement.names[-1])
+        editor.splice(*((start, start, f"{name},{gap}") if later else (end, end, f",{gap}{name}")))
     return True
 
 
@@ -83,7 +84,8 @@ def _place(editor: Editor, header: list[ast.stmt], imports: list[syntax.Import],
     """An offset, and the blank lines that an import needs before and after it if it opens a section of its own."""
     standard = [each for each in imports if _package(_sort_key(each)) in sys.stdlib_module_names - {"__future__"}]
     is_standard = _package(key) in sys.stdlib_module_names
-    kin = standard if is_standard else [each for each in imports if _package(_sort_key(each)) in ("torch", *LIBRARIES)]
+    own, legacy = ([each for each in imports if _package(_sort_key(each)) in names] for names in (["torch"], LIBRARIES))
+    kin = standard if is_standard else own or legacy
     if kin:
         earlier = [each for each in kin if _sort_key(each) <= key]
         if not earlier:
@@ -99,7 +101,7 @@ def _place(editor: Editor, header: list[ast.stmt], imports: list[syntax.Import],
     if preamble:
         return _after(editor, preamble[-1]), "\n", ""
     first = editor.module.tree.body[0]
-    line = min(node.lineno for node in [first, *getattr(first, "decorator_list", [])])
+    line = syntax.first_line(first)
     is_definition = not header and hasattr(first, "decorator_list")
     return editor.module.source.line_starts[line - 1], "", "\n\n" if is_definition else "\n"
 
@@ -110,7 +112,15 @@ def _is_preamble(statement: ast.stmt, index: int) -> bool:
 
 
 def _after(editor: Editor, statement: ast.stmt) -> int:
-    return min(editor.module.source.line_starts[syntax.end(statement)[0]], len(editor.text))
+    return min(editor.module.source.line_starts[_last_line(editor, statement)], len(editor.text))
+
+
+def _last_line(editor: Editor, statement: ast.stmt) -> int:
+    """Of the statement, and of those that follow it after a semicolon."""
+    line = syntax.end(statement)[0]
+    for following in editor.module.tree.body:
+        line = syntax.end(following)[0] if following.lineno == line else line
+    return line
 
 
 def _add_helpers(editor: Editor, header: list[ast.stmt], is_first: bool) -> None:
@@ -123,11 +133,7 @@ def _add_helpers(editor: Editor, header: list[ast.stmt], is_first: bool) -> None
             if importing
             else [e for i, e in enumerate(header) if _is_preamble(e, i)]
         )
-    line = (
-        syntax.end(header[-1])[0]
-        if header
-        else min(n.lineno for n in [body[0], *getattr(body[0], "decorator_list", [])]) - 1
-    )
+    line = _last_line(editor, header[-1]) if header else syntax.first_line(body[0]) - 1
     blank_lines = next(count for count in range(3) if count == 2 or editor.module.lines[line + count].strip())
     code = "\n".join(editor.helpers.values()).strip("\n")
     code = re.sub(r"(?m)^(?:    )+", lambda match: editor.indent * (len(match[0]) // 4), code)

@@ -3,6 +3,7 @@
 import ast
 import collections
 import re
+from collections.abc import Sequence
 from itertools import takewhile
 
 from codemods.analysis import syntax
@@ -33,8 +34,7 @@ def import_locally(editor: Editor, change: LocalImports) -> None:
     if not _starts_line(editor, first):
         editor.splice(start, start, "".join(f"{line}; " for line in lines))
         return
-    line = min(node.lineno for node in [first, *getattr(first, "decorator_list", [])])
-    start = editor.module.source.line_starts[line - 1]
+    start = editor.module.source.line_starts[syntax.first_line(first) - 1]
     editor.splice(start, start, "".join(f"{editor.margin(first)}{line}\n" for line in lines) + "\n")
 
 
@@ -92,11 +92,11 @@ def _replacements(editor: Editor, statement: ast.stmt, moves: dict[ast.AST, Move
         lines += [_restricted(editor, statement, kept | in_place)] if kept or in_place else []
         lines += [f"import {name}" for names in spelled.values() for name in names]
     else:
-        lines += [_restricted(editor, statement, kept)] if kept else []
+        lines += [_restricted(editor, statement, kept, elsewhere=moved)] if kept else []
         if moved:
-            whole = _restricted(editor, statement, {alias: syntax.text_of(alias) for alias in moved})
-            bare = f"from {statement.module} import {', '.join(map(ast.unparse, moved))}"
-            lines.append((bare if kept else whole).replace("fairscale", "fs_compat", 1))
+            spellings = {alias: syntax.text_of(alias) for alias in moved}
+            text = _restricted(editor, statement, spellings, elsewhere=list(kept))
+            lines.append(text.replace("fairscale", "fs_compat", 1))
     comments = [] if lines else re.findall(r"#.*", syntax.text_of(statement))
     lines += header.import_lines(editor, list(editor.imports.get(statement, ())))
     is_alone = not any(each in editor.imports for each in syntax.block_of(statement))
@@ -115,8 +115,10 @@ def _compat_imports(alias: ast.alias, move: MoveImport) -> list[str]:
     return ["fs_compat as fairscale", *([moved] if "." in moved else [])]
 
 
-def _restricted(editor: Editor, statement: syntax.Import, spellings: dict[ast.alias, str]) -> str:
-    """The statement with only some of its names."""
+def _restricted(
+    editor: Editor, statement: syntax.Import, spellings: dict[ast.alias, str], elsewhere: Sequence[ast.alias] = ()
+) -> str:
+    """The statement with only some of its names. Those that go `elsewhere` take their comments along."""
     (start, end), text = editor.module.span(statement), editor.text
     spans = [editor.module.span(alias) for alias in statement.names]
     is_bracketed = text[end - 1] == ")"
@@ -128,8 +130,9 @@ def _restricted(editor: Editor, statement: syntax.Import, spellings: dict[ast.al
     head = text[start : spans[0][0]]
     cut = head.index("(") + 1 if is_bracketed else len(head)
     listing = Items(head[:cut], head[cut:], list(items), ")" * is_bracketed)
-    for item in items:
+    for alias, item in zip(statement.names, items, strict=True):
         if not item.code:
+            item.after = re.sub(r"^(,?)[ \t]*#.*", r"\1", item.after) if alias in elsewhere else item.after
             listing.remove(item)
     return str(listing)
 
@@ -143,7 +146,16 @@ def _replace(editor: Editor, statement: ast.stmt, lines: list[str], removed: set
     (start, end), text = editor.module.span(statement), editor.text
     rest = text[end:].partition("\n")[0]
     if not _starts_line(editor, statement) or rest.lstrip().startswith(";"):
-        editor.splice(start, end, "; ".join(line for line in lines if not line.startswith("#")) or "pass")
+        code = "; ".join(line for line in lines if not line.startswith("#"))
+        block = syntax.block_of(statement)
+        stays = [each for each in block if each not in removed and syntax.end(each)[0] == statement.lineno]
+        following = block[block.index(statement) + 1 :][:1]
+        if not code and following and following[0].lineno == syntax.end(statement)[0]:
+            editor.splice(start, editor.module.span(following[0])[0], "")
+        elif not code and stays and block[block.index(statement) - 1] in stays:
+            editor.splice(editor.module.span(block[block.index(statement) - 1])[1], end, "")
+        else:
+            editor.splice(start, end, code or "pass")
     elif lines:
         # A comment at the end of the line stays with the first import, and `noqa` goes on all of them.
         marks = [rest, *[rest if "noqa" in rest else ""] * (len(lines) - 1)]

@@ -2,7 +2,6 @@
 
 import ast
 
-from codemods.analysis import syntax
 from codemods.analysis.changes import Member
 from codemods.rules import concrete
 from codemods.rules.editor import Editor
@@ -19,16 +18,19 @@ TEMPLATES = {
     "local_state_dict": "$get_model_state_dict($self)",
     "load": "$load_full_state_dict($self, $arguments)",
     "state_dict_fsdp1": "$self.state_dict()",
+    "state_dict_fsdp1_copy": "$deepcopy($self.state_dict($arguments))",
     "load_fsdp1": "$self.load_state_dict($arguments)",
-    "optimizer_state_dict": "$gather_optimizer_state($other, $self)",
+    "optimizer_state_dict": "$own_optimizer_state($other, $self)",
     "optimizer_load_state_dict": "$load_optimizer_state($other, $self, $arguments)",
-    "gather_optimizer": "($gather_optimizer_state($self, $arguments) or None)",
+    "gather_optimizer": "$gather_optimizer_state($self, $arguments)",
     "same_state": "$first",
     "clip": "$torch.nn.utils.clip_grad_norm_($self.parameters(), $arguments)",
     "clip_norm": "$torch.nn.utils.clip_grad_norm_($self.parameters(), $arguments).full_tensor()",
     "clip_shards": "$clip_sharded_grad_norm_($self, $arguments)",
     "zero_grad": "$other.zero_grad($arguments)",
     "no_sync": "$no_sync($self)",
+    "always_sync": "$nullcontext()",
+    "always_sync_method": "$nullcontext",
     "no_sync_method": "$partial($no_sync, $self)",
     "summon": "$FullyShardedDataParallel.summon_full_params($self, $arguments)",
     "call": "$self($arguments)",
@@ -50,19 +52,13 @@ def translate_member(editor: Editor, change: Member) -> None:
         if call.items:
             values["first"] = concrete.operand(call.items[0].value)
         if ", $arguments)" not in template:
-            return _without_needless_parentheses(
-                change.node, editor.expand(template, arguments=call.arguments, **values)
-            )
+            return editor.expand(template, arguments=call.arguments, **values)
         # The receiver joins the arguments in their own layout.
         front, _, back = template.partition(", $arguments)")
         callee, _, leading = front.rpartition("($")
         for index, argument in enumerate(f"${leading}".split(", ")):
             call.insert(index, "", editor.expand(argument, **values))
         call.head = editor.expand(f"{callee}(")
-        return _without_needless_parentheses(change.node, str(call) + back)
+        return str(call) + back
 
     editor.rewrite(change.node, rewrite)
-
-
-def _without_needless_parentheses(node: ast.AST, text: str) -> str:
-    return text[1:-1] if text.endswith(" or None)") and syntax.stands_alone(node) else text

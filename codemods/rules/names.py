@@ -67,12 +67,8 @@ def _without(text: str, item: str) -> str:
 
 @rule(Todo)
 def mark_doubt(editor: Editor, change: Todo) -> None:
-    statement = syntax.statement_of(change.node)
-    line = min(node.lineno for node in [statement, *getattr(statement, "decorator_list", [])])
-    while line > 1 and editor.module.lines[line - 2].endswith("\\"):
-        line -= 1
-    start = editor.module.source.line_starts[line - 1]
-    editor.splice(start, start, f"{editor.margin(statement)}# TODO(fs-migrate): {change.text}\n")
+    edit = editor.comment_above(change.node, f"# TODO(fs-migrate): {change.text}")
+    editor.splice(edit.start, edit.end, edit.text)
 
 
 def rename_fallbacks(editor: Editor, changes: list[UseTorchName]) -> None:

@@ -5,6 +5,7 @@ import collections
 from collections.abc import Iterable, Iterator
 
 from codemods.analysis import reaching, syntax
+from codemods.analysis.flow import vocabulary
 from codemods.analysis.flow.calls import anything, parameters
 from codemods.analysis.flow.heap import Key
 from codemods.analysis.flow.library import Library
@@ -242,6 +243,7 @@ class Flow(Library):
                     self.put(joined, None, self.get(box))
             return {joined}
         kept: Values = {value for value in both if value is ACTIVATION or isinstance(value, Result)}
+        kept |= {ACTIVATION for made in only(Made, both) if vocabulary.is_parameter(made.path)}
         return kept or ({PLAIN} if all(v is PLAIN or isinstance(v, Const) for v in both) else {UNKNOWN})
 
     def _display(self, node: ast.List | ast.Tuple | ast.Set | ast.Dict | syntax.Comprehension) -> Box:

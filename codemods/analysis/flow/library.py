@@ -182,6 +182,9 @@ class Library(Calls):
         if vocabulary.is_parallel_wrapper(path) or vocabulary.torch_layer(path) in vocabulary.MODULE_CONTAINERS:
             given = arguments.get(0, "module") if vocabulary.is_parallel_wrapper(path) else arguments.everything()
             self.adopt(made, given)
+            for box in only(Box, given):
+                for key in (key for key in self.keys(box) if isinstance(key, str)):
+                    self.put(site, key, self.read((box, key)))
         elif self.is_module(made):
             self.adopt(made, {value for value in self.unboxed(arguments.everything()) if self.is_module(value)})
         elif name == "convert_sync_batchnorm":
@@ -223,7 +226,7 @@ class Library(Calls):
                 elif isinstance(name, str):
                     found |= self.read_attribute(owner, name, site)
                 else:
-                    found.add(part_of(owner) if self.is_module(owner) else UNKNOWN)
+                    found |= {part_of(owner)} if self.is_module(owner) else self.any_field(owner)
         return found
 
     def _copy(self, value: Value, site: ast.Call) -> Value:

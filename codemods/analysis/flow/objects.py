@@ -30,7 +30,7 @@ from codemods.analysis.flow.values import (
     only,
 )  # fmt: skip
 
-_HARMLESS_BASES = ("object", "abc.", "typing.", "torch.nn.", "torch.autograd.", "enum.")
+_HARMLESS_BASES = ("object", "abc.", "typing.", "torch.nn.", "torch.autograd.", "torch.optim.lr_scheduler.", "enum.")
 
 
 def decorators(node: ast.AST) -> set[str]:
@@ -114,6 +114,8 @@ class Objects(Heap):
         if isinstance(inner, Instance):
             if name == "__class__":
                 return {Class(inner.cls)}
+            if name == "__dict__":
+                return {self.box(node, self.any_field(inner), "dict")}
             found = self.field(inner, name) | {self._bind(member, inner) for member in self.defined(inner.cls, name)}
             if found or self._declares(inner.cls, name):
                 return found
@@ -134,7 +136,9 @@ class Objects(Heap):
             return {Method(value, name)}
         if vocabulary.PARAMETER_NAMES.fullmatch(name):
             return {Param(value, node)}
-        return {UNKNOWN} if isinstance(inner, Instance) else {UNKNOWN, part_of(value)}
+        if isinstance(inner, Instance):
+            return {UNKNOWN}
+        return {part_of(value)} if vocabulary.SUBMODULE_NAMES.fullmatch(name) else {UNKNOWN, part_of(value)}
 
     def parameters_of(self, optimizer: Made) -> list[Param]:
         return only(Param, self.read(("parameters", optimizer.trail[0])))
@@ -169,7 +173,14 @@ class Objects(Heap):
             return self.read((self.store_of(value), None)) if isinstance(inner, Instance | Made) else {UNKNOWN}
         if isinstance(value, External) and vocabulary.is_known_module(value.path):
             return {value}  # A table of activation functions.
-        return {value if value is ACTIVATION or isinstance(value, Param) else UNKNOWN}
+        return {value} if value is ACTIVATION or isinstance(value, Param) else self.any_field(value)
+
+    def any_field(self, value: Value) -> Values:
+        """What an object may give when it is unpacked, indexed or asked for a computed name."""
+        if not isinstance(value, Instance | Made):
+            return {UNKNOWN}
+        held = self.unboxed(self.get(self.store_of(value)))
+        return {UNKNOWN, *(each for each in held if isinstance(each, Instance | Made | Wrapped | Part | Param))}
 
     def elements(self, values: Values) -> Values:
         """What a loop gives."""

@@ -7,6 +7,9 @@ RETURN_SELF = {"to", "cuda", "cpu", "train", "eval", "half", "float", "double", 
 SUBMODULE_METHODS = {"modules", "children", "named_modules", "named_children", "get_submodule"}
 PARAMETER_METHODS = {"parameters", "named_parameters", "get_parameter"}
 PARAMETER_NAMES = re.compile(r"(.*_)?(weight|bias)(_.*)?")
+SUBMODULE_NAMES = re.compile(
+    r"layers?\d*|encoder|decoder|self_attn|multihead_attn|linear\d|out_proj|features|classifier"
+)
 TRACKED_RESULTS = {
     *("state_dict", "local_state_dict", "clip_grad_norm_"),
     *("gather_full_optim_state_dict", "get_shard_from_optim_state_dict"),
@@ -24,7 +27,7 @@ _SIMPLE_MODULES = re.compile(
 _TORCH_MODULE = re.compile(r"torch\.nn\.(?:modules\.(?:\w+\.)?)?([A-Z]\w*)")
 _PARAMETER = re.compile(r"torch\.nn\.(parameter\.)?Parameter")
 _WRAPPERS = re.compile(r"torch\.nn\.(parallel\.(\w+\.)?)?(Distributed)?DataParallel|torch\.compile")
-_OPTIMIZER = re.compile(r"torch\.optim\.(\w+\.)?(SGD|AdamW?|Adamax|Adagrad|Adadelta|RMSprop|NAdam|RAdam|ASGD|Rprop)")
+_OPTIMIZER = re.compile(r"torch\.optim\.(\w+\.)?(SGD|AdamW?|Adamax|Adagrad|Adadelta|RMSprop|NAdam|RAdam|ASGD)")
 _PARAMETERLESS = re.compile(
     r".*(Dropout.*|Pool\dd|Pad\dd|Loss|[Ss]oftmax|Shuffle)|ReLU6?|LeakyReLU|GELU|SiLU|ELU|SELU|GLU|Mish|Tanh|Sigmoid"
     r"|Softplus|Hard\w+|Identity|Flatten|Unflatten|Upsample|DropPath|Rearrange"

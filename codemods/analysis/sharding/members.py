@@ -1,6 +1,7 @@
 """Every use of a sharded model: rewritten, left as it is, or a reason to hold back."""
 
 import ast
+import itertools
 
 from codemods.analysis import syntax
 from codemods.analysis.changes import Member
@@ -18,10 +19,11 @@ from codemods.analysis.flow.values import (
     is_sharded,
     only,
 )  # fmt: skip
+from codemods.analysis.order import holds, statements_before
 from codemods.analysis.review import quote
 from codemods.analysis.sharding import state
 from codemods.analysis.sharding.context import Context
-from codemods.report.catalog import held_back
+from codemods.report.catalog import attention, held_back
 from fs_compat._tables.options import BY_NAME
 
 _HARMLESS = {"train", "eval", "training", "cuda", "parameters", "named_parameters"}
@@ -38,6 +40,7 @@ _BUILDING = {
 }
 _FSDP1_HAS = {"forward", "apply", "no_sync", "clip_grad_norm_", "zero_grad", "rank", "world_size", "process_group"}
 _FAIRSCALE_HAS = {*BY_NAME, "rank", "world_size", "params", "params_with_grad", "training_state", "has_full_params"}
+_INTERNALS = {"__dict__", "__class__", "_parameters", "_modules"}
 _ANY_MODULE = {"torch.nn.Module", "torch.nn.parallel.DistributedDataParallel", "torch.nn.DataParallel"}
 
 
@@ -147,7 +150,7 @@ def _review_attribute(context: Context, node: ast.Attribute) -> None:
         _review_unwrapping(context, node)
     elif not is_wrapper and (name in _BUILDING or _is_own_member(context, node)):
         return
-    elif only(Method, values) or (is_wrapper and (name in _FAIRSCALE_HAS or name.startswith("_"))):
+    elif only(Method, values) or name in _INTERNALS or (is_wrapper and (name in _FAIRSCALE_HAS or name[0] == "_")):
         context.review.doubt(held_back.MEMBER, node, f"`{name}` of a sharded model means something else in torch")
     elif any(map(_is_parameter, values)) and syntax.last_name(syntax.parent(node)) not in ("device", "is_cuda"):
         context.review.doubt(held_back.PARAMETERS_BY_HAND, node, f"{quote(node)} is sharded by then")
@@ -166,7 +169,7 @@ def _review_unwrapping(context: Context, node: ast.Attribute) -> None:
     if syntax.last_name(syntax.parent(node)) == "module" or not isinstance(syntax.parent(node), ast.Attribute):
         context.review.doubt(held_back.MEMBER, node, "`module` of a sharded model is another object in torch")
     if context.is_fsdp2:
-        if not all(is_sharded(value) or value == Const(None) for value in context.flow.of(node.value)):
+        if not all(is_sharded(value) or value == Const(None) for value in context.units.values_of(node.value)):
             context.review.refuse(held_back.MEMBER, node, f"{quote(node.value)} is not always sharded")
         context.review.changes.append(Member(node, "unwrap"))
 
@@ -188,13 +191,42 @@ def _review_zero_grad(context: Context, node: ast.Attribute, call: ast.Call) -> 
         context.review.doubt(held_back.MEMBER, call, "after a forward this misses the shards; use the optimizer's")
 
 
+def _is_always_reduced(context: Context, no_sync: ast.AST) -> bool:
+    """Whether no `zero_grad` can come between this and the next step. It would not clear what `fully_shard` holds."""
+
+    def is_step(statement: ast.AST) -> bool:
+        return (
+            isinstance(statement, ast.Expr) and syntax.last_name(getattr(statement.value, "func", statement)) == "step"
+        )
+
+    clears = [call for call in context.models.calls if syntax.last_name(call.func) == "zero_grad"]
+    after_step = [call for call in clears if any(map(is_step, statements_before(call)))]
+    # A `zero_grad` ahead of all loops runs before any backward.
+    ahead = [call for call in clears if not context.units.order.may_precede(no_sync, call)]
+    if len({*after_step, *ahead}) == len(clears):
+        return True
+    for child, _ in syntax.steps_up(no_sync):
+        block = syntax.block_of(child) if isinstance(child, ast.stmt) else []
+        rest = block[block.index(child) :] if isinstance(child, ast.stmt) else []
+        between = list(itertools.takewhile(lambda statement: not is_step(statement), rest))
+        if any(holds(each, lambda node: isinstance(node, ast.Continue) or node in clears) for each in between):
+            return False
+        if len(between) < len(rest):
+            return True
+    return False
+
+
 def _review_root_method(context: Context, node: ast.Attribute, call: ast.Call | None) -> None:
     review, name = context.review, node.attr
     may_be_ddp = any(
-        isinstance(value, Made) and vocabulary.is_parallel_wrapper(value.path) for value in context.flow.of(node.value)
+        isinstance(value, Made) and vocabulary.is_parallel_wrapper(value.path)
+        for value in context.units.values_of(node.value)
     )
     if name == "no_sync" and not may_be_ddp:
-        review.changes.append(Member(call or node, "no_sync" if call else "no_sync_method"))
+        template = "no_sync" if _is_always_reduced(context, node) else "always_sync"
+        if template == "always_sync":
+            review.note(attention.ALWAYS_SYNCS, node, "these gradients may be dropped before they are reduced")
+        review.changes.append(Member(call or node, template if call else f"{template}_method"))
     elif call is None or name == "no_sync":
         review.refuse(held_back.MEMBER, node, f"{quote(node)} has no single spelling in torch")
     elif name == "forward":

@@ -7,6 +7,7 @@ from codemods.analysis import parameter_names, reaching, syntax
 from codemods.analysis.escapes import only_shows
 from codemods.analysis.flow import vocabulary
 from codemods.analysis.flow.values import (
+    Box,
     Const,
     External,
     Legacy,
@@ -68,19 +69,22 @@ def _review_use(context: Context, node: ast.AST, above: ast.AST) -> None:
         if above.attr == "grad" and context.flow.of(value) == {Const(None)}:
             if context.forward_ran_since(node, "step", "backward") is False:
                 return
-        elif above.attr in ("numel", "nelement") and _is_only_shown(above):
-            context.review.note(attention.PARAMETER_COUNT, above, "this count is now that of the whole model")
+        elif above.attr in ("numel", "nelement") and _is_only_shown(context, above):
+            context.review.note(attention.PARAMETER_COUNT, above, "this prints another number now")
             return
     context.review.doubt(held_back.PARAMETERS_BY_HAND, above, f"{quote(above)} works on a sharded parameter")
 
 
-def _is_only_shown(node: ast.AST, depth: int = 0) -> bool:
+def _is_only_shown(context: Context, node: ast.AST, depth: int = 0) -> bool:
     if any(isinstance(above, ast.Call) and only_shows(above) for _, above in syntax.steps_up(node)):
         return True
     statement = syntax.statement_of(node)
+    if isinstance(statement, ast.Return):
+        callers = context.flow.callers.get(syntax.function_of(node), set()) if depth < 3 else set()
+        return bool(callers) and all(_is_only_shown(context, caller, depth + 1) for caller in callers)
     target = syntax.assigned_to(statement.value) if isinstance(statement, ast.Assign) else None
     reads = reaching.reads_of(target) if isinstance(target, ast.Name) and depth < 3 else []
-    return bool(reads) and all(_is_only_shown(read, depth + 1) for read in reads)
+    return bool(reads) and all(_is_only_shown(context, read, depth + 1) for read in reads)
 
 
 def _review_optimizer_order(context: Context) -> None:
@@ -88,6 +92,8 @@ def _review_optimizer_order(context: Context) -> None:
     for call in context.models.calls:
         for optimizer in only(Made, context.flow.of(call)):
             parameters = context.flow.parameters_of(optimizer) if optimizer.trail[0] is call else []
+            if context.is_fsdp2 and optimizer.trail[0] is call and _mixes_parameters(context, call):
+                context.review.doubt(held_back.PARAMETERS_BY_HAND, call, "sharded and plain parameters share a group")
             for parameter in parameters:
                 roots = [unit for unit in only(Sharded, layers(parameter.owner)) if unit in units.roots]
                 receiver = getattr(getattr(parameter.site, "func", None), "value", parameter.site)
@@ -100,6 +106,18 @@ def _review_optimizer_order(context: Context) -> None:
                 ):
                     message = "the optimizer's parameters do not come from the sharded root"
                     context.review.doubt(held_back.OPTIMIZER_ORDER, parameter.site, message)
+
+
+def _mixes_parameters(context: Context, call: ast.Call) -> bool:
+    """On a GPU torch's optimizers work on whole lists, which must be all DTensors or none."""
+    given = syntax.argument(call, 0, "params")
+    for box in only(Box, context.escapes.held_by(given)) if given and context.optimizers_in(call) else ():
+        held = context.flow.get(box)
+        owners = {core(each.owner) for each in only(Param, held) if _is_live(context, each, call)}
+        others = [each for each in only(Param, held) if core(each.owner) not in owners]
+        if owners and (others or any(vocabulary.is_parameter(made.path) for made in only(Made, held))):
+            return True
+    return False
 
 
 def _review_late_optimizer(context: Context, parameter: Param, root: Sharded) -> None:

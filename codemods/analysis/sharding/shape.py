@@ -16,6 +16,7 @@ from codemods.analysis.flow.values import (
     Sharded,
     Values,
     core,
+    is_sharded,
     layers,
     only,
 )  # fmt: skip
@@ -26,7 +27,10 @@ from codemods.analysis.sharding.options import Options
 from codemods.analysis.sharding.units import Units
 from codemods.report.catalog import held_back
 
-_OVERRIDES = ("state_dict", "load_state_dict", "parameters", "named_parameters", "zero_grad", "__call__", "__getattr__")
+_OVERRIDES = {
+    *("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict", "parameters"),
+    *("named_parameters", "zero_grad", "__call__", "__getattr__", "reshard", "unshard"),
+}
 _NOT_FLOAT = re.compile(
     r"torch\.(bool|long|u?int\d*)\b|dtype=(int|bool)\b|\.(bool|long|int)\(\)|\b(randperm|randint)\("
 )
@@ -55,6 +59,8 @@ def review_shape(units: Units, options: Options, target: Target, review: Review)
         if vocabulary.is_parameter(field.path) and data and _is_scalar(units, data):
             review.doubt(held_back.MODEL_SHAPE, call, "torch cannot shard a parameter with no dimensions")
     _review_ties(units, review)
+    if target is Target.FSDP2:
+        _review_class_names(units, review)
     if options.may_be("mixed_precision", True):
         _review_mixed_precision(units, target, review)
 
@@ -74,6 +80,20 @@ def _review_unit(units: Units, unit: Sharded, target: Target, review: Review) ->
             is_known = "dataclass" in decorators(output.cls) or units.flow.outside_bases(output.cls) - {"object"}
             if not is_known:
                 review.doubt(held_back.MODEL_SHAPE, output.trail[0], "torch finds no tensors in this output object")
+
+
+def _review_class_names(units: Units, review: Review) -> None:
+    """`fully_shard` gives a unit a new class, derived from its own."""
+    own = {core(unit) for unit in units.all}
+    modules = units.members if only(Part, own) else own
+    skipped = units.order.dormant | units.order.constructor_code
+    for node, values in units.flow.evaluated():
+        above, call = syntax.parent(node), syntax.call_taking(node)
+        asks = syntax.last_name(above) == "__class__" or (call and units.models.is_external(call.func, "type"))
+        if asks and not values.isdisjoint(modules) and syntax.function_of(node) not in skipped:
+            is_shown = any(isinstance(outer, ast.Raise) for _, outer in syntax.steps_up(node))
+            if not is_shown and (units.is_live(node) or syntax.function_of(node) in units.order.forward_code):
+                review.doubt(held_back.MEMBER, above, "`fully_shard` changes the class of this module")
 
 
 def _is_scalar(units: Units, data: ast.expr) -> bool:
@@ -131,16 +151,31 @@ def _review_mixed_precision(units: Units, target: Target, review: Review) -> Non
             buffer = (
                 syntax.argument(call, 1, "tensor") if name == "register_buffer" else syntax.argument(call, 0, "data")
             )
-            if not _holds_no_floats(units, buffer or call):
+            if not _holds_no_floats(units, buffer or call) and not _is_only_compared(units, call):
                 review.doubt(held_back.MIXED_PRECISION, call, "`fully_shard` does not cast this buffer")
     for unit in units.inner:
         if not any(unit in units.models.tree(root) for root in units.roots):
             review.doubt(held_back.MIXED_PRECISION, unit.site, "fairscale passed no gradient back through this unit")
     for call in units.forwards:
         inputs = [*call.args, *(keyword.value for keyword in call.keywords)]
-        for item in inputs if not _is_without_gradient(call) else ():
-            if ACTIVATION in units.flow.unboxed(units.flow.of(item)):
+        for item in inputs:
+            held = set(units.flow.unboxed(units.flow.of(item)))
+            is_trained = ACTIVATION in held or any(vocabulary.is_parameter(made.path) for made in only(Made, held))
+            if is_trained and not _is_without_gradient(call):
                 review.doubt(held_back.MIXED_PRECISION, item, f"fairscale passed no gradient back to {quote(item)}")
+            if any("dataclass" in decorators(instance.cls) for instance in only(Instance, held)):
+                review.doubt(held_back.MIXED_PRECISION, item, f"torch also casts the tensors inside {quote(item)}")
+
+
+def _is_only_compared(units: Units, registration: ast.Call) -> bool:
+    """Such as a causal mask of ones, read as `self.mask[:n, :n] == 0`."""
+    name = getattr(registration.args[0], "value", None) if registration.args else None
+    reads: list[ast.AST] = [node for node in units.models.every(ast.Attribute) if node.attr == name]
+    for index, read in enumerate(reads):
+        while isinstance(syntax.parent(read), ast.Subscript):
+            reads[index] = read = syntax.parent(read)
+    tests = [syntax.parent(read) for read in reads]
+    return bool(tests) and all(isinstance(t, ast.Compare) and ast.unparse(t.comparators[0]) == "0" for t in tests)
 
 
 def _holds_no_floats(units: Units, node: ast.expr) -> bool:
@@ -166,7 +201,9 @@ def inner_units_may_get_floats(units: Units) -> bool:
     attributes = (node for node in nodes if isinstance(node, ast.Attribute) and not syntax.is_annotation(node))
     constants = (value for module in units.members for value in only(Made, units.models.fields(module)))
     keeps_tensors = any(made.path.rpartition(".")[2] in _MAKES_FLOATS for made in constants)
-    places = units.order.places(call for call in nodes if isinstance(call, ast.Call) and _calls_module(units, call))
+    calls = [node for node in nodes if isinstance(node, ast.Call) and _may_call_unit(units, node)]
+    passes_more = any(len(call.args) + len(call.keywords) > 1 or syntax.has_unpacking(call) for call in calls)
+    places = units.order.places(calls)
     finals = units.models.forwards({core(root) for root in units.roots})
 
     def may_reach_unit(node: ast.AST) -> bool:
@@ -175,8 +212,15 @@ def inner_units_may_get_floats(units: Units) -> bool:
         later = (place for place in places if syntax.function_of(place) is function)
         return function not in finals or any(runs_before(node, place) for place in later)
 
-    return uses_autocast or keeps_tensors or any(n.attr in _MAKES_FLOATS and may_reach_unit(n) for n in attributes)
+    return (
+        uses_autocast
+        or keeps_tensors
+        or passes_more
+        or any(n.attr in _MAKES_FLOATS and may_reach_unit(n) for n in attributes)
+    )
 
 
-def _calls_module(units: Units, call: ast.Call) -> bool:
-    return any(map(units.flow.is_module, units.flow.of(call.func)))
+def _may_call_unit(units: Units, call: ast.Call) -> bool:
+    modules = [value for value in units.flow.of(call.func) if units.flow.is_module(value)]
+    has_anonymous_units = any(isinstance(core(unit), Part) for unit in units.inner)
+    return bool(modules) and (has_anonymous_units or any(map(is_sharded, units.models.forest(modules))))

@@ -23,8 +23,11 @@ def review_model_method(context: Context, node: ast.Attribute) -> None:
         return
     rank_0_only = [context.options.may_be("state_dict_on_rank_0_only", wanted) for wanted in (True, False)]
     if not context.is_fsdp2 and (name == "load_state_dict" or (name == "state_dict" and not rank_0_only[0])):
+        # FSDP1 clones the parameters, but hands out the buffers themselves.
+        if name == "state_dict" and call and _has_buffers(context) and not _is_spent_at_once(context, call):
+            review.changes.append(Member(call, "state_dict_fsdp1_copy"))
         return
-    if call is None or not all(_is_model(context, value) for value in context.flow.of(node.value)):
+    if call is None or not all(_is_model(context, value) for value in context.units.values_of(node.value)):
         review.refuse(held_back.MEMBER, node, f"{quote(node)} may also belong to something other than this model")
     elif name in ("load_state_dict", "load_local_state_dict"):
         if len(call.args) > 2 or {item.arg for item in call.keywords} - {"state_dict", "strict"}:
@@ -50,6 +53,12 @@ def review_model_method(context: Context, node: ast.Attribute) -> None:
         review.changes.append(Member(call, template if _is_spent_at_once(context, call) else f"{template}_copy"))
 
 
+def _has_buffers(context: Context) -> bool:
+    paths = (path for path, _ in context.models.layer_paths(context.units.members))
+    registers = any(syntax.last_name(call.func) in ("register_buffer", "Buffer") for call in context.models.calls)
+    return registers or any(("Norm" in path and "LayerNorm" not in path) or "torchvision" in path for path in paths)
+
+
 def _is_model(context: Context, value: Value) -> bool:
     """torch's functions take plain modules too, but strip the prefixes of DDP and `torch.compile`."""
     inner = core(value)
@@ -73,7 +82,10 @@ def _is_spent_at_once(context: Context, node: ast.AST, depth: int = 0) -> bool:
     if not any(units.order.may_precede(node, changer) for changer in changers):
         return not _is_edited(context, node)
     calls = [above for _, above in syntax.steps_up(node) if isinstance(above, ast.Call)]
-    if any(syntax.last_name(call.func) in ("save", "save_file", "load_state_dict", "deepcopy") for call in calls):
+    copiers = ("torch.save", "safetensors.torch.save_file", "copy.deepcopy")
+    if any(
+        context.models.is_external(c.func, *copiers) or syntax.last_name(c.func) == "load_state_dict" for c in calls
+    ):
         return True
     if isinstance(statement, ast.Return):
         callers = context.flow.callers.get(syntax.function_of(node), set())
@@ -110,6 +122,8 @@ def review_optimizers(context: Context) -> None:
     gathers = any(syntax.last_name(call.func) in (_GATHER, _SHARD) for call in context.models.calls)
     for node in context.models.every(ast.Attribute):
         optimizers = context.optimizers_in(node.value)
+        if optimizers and node.attr == "step" and context.is_fsdp2 and context.forward_ran_since(node, "backward"):
+            context.review.doubt(held_back.OPTIMIZER_ORDER, node, "a forward before this step would keep old weights")
         if not optimizers or node.attr in _OPTIMIZER_MEMBERS or (context.has_flat_shards and not gathers):
             continue
         call = syntax.call_of(node)

@@ -133,18 +133,26 @@ class Units:
         return [call for call in self.contexts if call in direct or syntax.function_of(call) in managers]
 
     def is_ruled_out(self, node: ast.AST) -> bool:
-        """Whether `node` stands in the else arm of a test that it is sharded, or of the test that shards it."""
+        return self._is_known_sharded(node) is False
+
+    def values_of(self, node: ast.AST) -> Values:
+        """Without those that an enclosing test excludes."""
+        values = self.flow.of(node)
+        return set(filter(is_sharded, values)) if self._is_known_sharded(node) else values
+
+    def _is_known_sharded(self, node: ast.AST) -> bool | None:
+        """By standing in an arm of a test that it is sharded, or of the test that shards it."""
         for child, above in syntax.steps_up(node):
             if isinstance(above, ast.If | ast.IfExp) and child is not above.test:
-                test, in_else = (
-                    above.test,
-                    child is above.orelse or (isinstance(above, ast.If) and child in above.orelse),
-                )
+                test, is_true = above.test, syntax.is_in_body(child, above)
                 if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-                    test, in_else = test.operand, not in_else
-                if in_else and (self.asks_if_sharded(test) == syntax.text_of(node) or self._switches_sharding(test)):
-                    return True
-        return False
+                    test, is_true = test.operand, not is_true
+                if self.asks_if_sharded(test) == syntax.text_of(node):
+                    return is_true
+                # The setting says nothing about the module on its way into the wrapper.
+                if self._switches_sharding(test) and (not is_true or self.roots_in(node)):
+                    return is_true
+        return None
 
     def asks_if_sharded(self, test: ast.AST) -> str:
         """The text of `x` in `isinstance(x, FSDP)` or `hasattr(x, "clip_grad_norm_")`."""
@@ -184,8 +192,7 @@ def _receiver(site: ast.AST) -> ast.expr | None:
 
 def _stands_under(node: ast.AST, setting: str) -> bool:
     return any(
-        syntax.dotted(above.test) == setting
-        and (child is above.body or (isinstance(above, ast.If) and child in above.body))
+        syntax.dotted(above.test) == setting and syntax.is_in_body(child, above)
         for child, above in syntax.steps_up(node)
         if isinstance(above, ast.If | ast.IfExp)
     )

@@ -4,6 +4,7 @@ import ast
 
 from codemods.analysis import reaching, syntax
 from codemods.analysis.flow import vocabulary
+from codemods.analysis.flow.objects import decorators
 from codemods.analysis.flow.values import (
     Box,
     Func,
@@ -18,6 +19,10 @@ from codemods.analysis.flow.values import (
 )
 from codemods.analysis.sharding.units import Units
 
+_DROP_GRADIENT = {
+    *("detach", "data", "no_grad", "inference_mode", "item", "argmax", "argmin", "argsort", "topk", "multinomial"),
+    *("long", "int", "bool", "append", "max", "min", "sort"),
+}
 _BRANCHES = (ast.If, ast.IfExp, ast.BoolOp, ast.Try, ast.While, ast.With, ast.Match, ast.Lambda, ast.Subscript)
 
 
@@ -38,7 +43,9 @@ class Unused:
             return
         nodes = list(self._models.nodes_in(self._always_run(forwards)))
         has_several_outputs = any(isinstance(node, ast.Return) and self._is_several(node.value) for node in nodes)
-        is_cut = any(syntax.last_name(node) in ("detach", "data") for node in nodes)
+        is_cut = any(map(_may_drop_gradient, nodes)) or any(
+            decorators(function) & _DROP_GRADIENT for function in self._always_run(forwards)
+        )
         for name in self._flow.keys(module.cls):
             held = set(self._flow.unboxed(self._flow.read((module.cls, name))))
             if not any(map(self._models.has_parameters, held)):
@@ -50,7 +57,9 @@ class Unused:
             below = self._models.forest(value for value in held if self._flow.is_module(value))
             if not all(map(self._is_only_units, held)):
                 self.parameters = True
-            is_skippable = only(Sharded, below) and not (is_used and any(map(_is_on_trunk, uses)))
+            is_skippable = only(Sharded, below) and not (
+                is_used and any(_is_on_trunk(use) or _feeds_every_output(use) for use in uses)
+            )
             if is_skippable or (self._has_anonymous_units and not is_used):
                 self.units.append(module.cls)
         uses_own = any(syntax.dotted(node) == "super" or syntax.dotted(node) == "self.weight" for node in nodes)
@@ -90,6 +99,13 @@ class Unused:
         return not self._models.has_parameters(value)
 
 
+def _may_drop_gradient(node: ast.AST) -> bool:
+    """Whether a result may be looked at or set aside here, and not passed on."""
+    if isinstance(node, ast.Compare):
+        return not syntax.is_tested(node) and not isinstance(syntax.parent(node), ast.Assert)
+    return syntax.last_name(node) in _DROP_GRADIENT
+
+
 def _is_iterated_self(node: ast.AST) -> bool:
     return syntax.dotted(node) == "super" or (
         syntax.dotted(node) == "self" and not isinstance(syntax.parent(node), ast.Attribute)
@@ -112,6 +128,8 @@ def _is_certain(node: ast.AST) -> bool:
         is_result_of_call = isinstance(outer, ast.Subscript) and isinstance(child, ast.Call)
         if (isinstance(outer, _BRANCHES) and not is_result_of_call) or isinstance(outer, ast.Expr):
             return False
+        if isinstance(outer, ast.For | syntax.Comprehension) and not _runs_over_modules(outer):
+            return False
     function, statement = syntax.function_of(node), syntax.statement_of(node)
     returns = (inner for inner in ast.walk(function) if isinstance(inner, ast.Return) and inner is not statement)
     if any(syntax.end(inner) < syntax.start(node) for inner in returns):
@@ -122,11 +140,35 @@ def _is_certain(node: ast.AST) -> bool:
     return not targets or any(_is_passed_on(read) for name in targets for read in reaching.reads_of(name))
 
 
+def _runs_over_modules(loop: ast.For | syntax.Comprehension) -> bool:
+    """Any other loop may run too few times."""
+    source = loop.iter if isinstance(loop, ast.For) else loop.generators[0].iter
+    if isinstance(source, ast.Call) and syntax.last_name(source.func) == "enumerate" and source.args:
+        source = source.args[0]
+    return isinstance(loop, ast.For) and syntax.dotted(source).partition(".")[0] == "self"
+
+
 def _is_passed_on(read: ast.Name) -> bool:
     steps = [above for _, above in syntax.steps_up(read)]
     return not any(isinstance(above, ast.If | ast.IfExp) for above in steps) or isinstance(
         syntax.statement_of(read), ast.Return
     )
+
+
+def _feeds_every_output(use: ast.AST) -> bool:
+    """As in `logits = self.head(x)` ... `return logits, loss_of(logits)`."""
+
+    def names(node: ast.AST) -> set[str]:
+        return {name.id for name in ast.walk(node) if isinstance(name, ast.Name)} - {"self"}
+
+    nodes = sorted(ast.walk(syntax.function_of(use)), key=syntax.start)
+    derived: set[str] = set()
+    for assignment in (node for node in nodes if isinstance(node, ast.Assign)):
+        if syntax.contains(assignment, use) or names(assignment.value) & derived:
+            derived |= names(assignment.targets[0])
+    results = [node.value for node in nodes if isinstance(node, ast.Return) and node.value]
+    outputs = [each for result in results for each in getattr(result, "elts", getattr(result, "values", [result]))]
+    return all(isinstance(output, ast.Constant) or names(output) & derived for output in outputs)
 
 
 def _is_on_trunk(use: ast.AST) -> bool:

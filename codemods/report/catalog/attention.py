@@ -85,7 +85,7 @@ PARAMETER_COUNT = Kind(
     "FS452",
     "printed-parameter-count",
     Severity.NOTE,
-    "This printed the size of one rank's shards. Under `fully_shard` it prints the size of the whole model.",
+    "This printed the padded size of one rank's shards. `fully_shard` gives the whole size, and FSDP1 no padding.",
     "Nothing, unless a tool reads the number.",
     "print(sum(p.numel() for p in model.parameters()))",
     "print(sum(p.to_local().numel() for p in model.parameters()))",
@@ -108,4 +108,14 @@ OFFLOADED_ACCUMULATION = Kind(
     "Nothing, unless you call backward several times per step outside `no_sync`: then every batch now counts.",
     "FSDP(net, move_params_to_cpu=True)",
     "fully_shard(net, offload_policy=CPUOffloadPolicy())",
+)
+ALWAYS_SYNCS = Kind(
+    "FS455",
+    "no-sync-dropped",
+    Severity.NOTE,
+    "`zero_grad` does not clear what `fully_shard` accumulates without syncing, and here it may come before the next "
+    "step. So every backward now reduces its gradients: the same numbers, with more traffic and less memory.",
+    "If the traffic matters, call `model.set_requires_gradient_sync` so that a syncing backward precedes `zero_grad`.",
+    "with model.no_sync():",
+    "with nullcontext():",
 )

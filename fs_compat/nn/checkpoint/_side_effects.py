@@ -15,10 +15,11 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class Attributes:
-    """A look at the modules' own attributes: their switches, and the tensors there that carry a graph."""
+    """A look at the modules' own attributes: their switches, their caches, and the tensors that carry a graph."""
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self.switches: dict[tuple[int, str], bool] = {}
+        self.caches: set[tuple[int, str]] = set()
         self.tensors: dict[int, tuple[nn.Module, str, torch.Tensor]] = {}
         for module in modules:
             attributes = vars(module)
@@ -26,12 +27,16 @@ class Attributes:
                 value = attributes[name]
                 if type(value) is bool:
                     self.switches[id(module), name] = value
+                elif isinstance(value, torch.Tensor) and not value.requires_grad:
+                    self.caches.add((id(module), name))
                 elif type(value) not in _PLAIN:
                     for item in _latest_items(value):
                         if isinstance(item, torch.Tensor) and item.grad_fn is not None:
                             self.tensors[id(item)] = module, name, item
 
     def flipped_since(self, before: "Attributes") -> bool:
+        if not self.caches <= before.caches:  # The second pass will find filled what the first had to compute.
+            return True
         return self.switches != before.switches and any(
             self.switches.get(key) is not value for key, value in before.switches.items()
         )

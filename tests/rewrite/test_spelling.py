@@ -1,0 +1,228 @@
+"""What code on plain torch looks like. That it behaves alike is shown by running it, in tests/hazards."""
+
+import pytest
+
+from tests.rewrite.support import assert_becomes, assert_unchanged, rewritten
+
+WRAPPER = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
+
+
+def test_options_keep_their_layout_and_comments(tmp_path):
+    before = """
+        import torch
+        import torch.distributed as dist
+        from fairscale.nn import FullyShardedDataParallel as FSDP
+
+        model = FSDP(torch.nn.Linear(2, 2),
+                     reshard_after_forward=not zero2,  # faster
+                     flatten_parameters=True,  # always
+                     process_group=dist.group.WORLD,
+                     bucket_cap_mb=3)
+        """
+    after = """
+        import torch
+        from torch.distributed.fsdp import fully_shard
+
+        model = fully_shard(torch.nn.Linear(2, 2),
+                     reshard_after_forward=None if not zero2 else False,  # faster
+                     # always
+                     )
+        """
+    assert_becomes(tmp_path, before, after)
+
+
+def test_a_comment_inside_a_dropped_value_moves_above_the_statement(tmp_path):
+    before = """
+        from fairscale.nn import FullyShardedDataParallel as FSDP
+        from torch import nn
+        model = FSDP(nn.Linear(2, 2), bucket_cap_mb=(  # tuned
+            3))
+        """
+    after = """
+        from torch import nn
+        from torch.distributed.fsdp import fully_shard
+        # tuned
+        model = fully_shard(nn.Linear(2, 2))
+        """
+    assert_becomes(tmp_path, before, after)
+
+
+def test_a_guarded_import_is_replaced_in_place_with_its_fallback(tmp_path):
+    template = """
+        import torch
+
+        try:
+            from {}
+            HAS_FAIRSCALE = True
+        except ImportError:
+            {name} = None
+            HAS_FAIRSCALE = False
+
+        if {name} is not None:
+            model = {name}(torch.nn.Linear(1, 1))
+        """
+    before = template.format("fairscale.nn import FullyShardedDataParallel as FSDP", name="FSDP")
+    assert_becomes(tmp_path, before, template.format("torch.distributed.fsdp import fully_shard", name="fully_shard"))
+
+
+def test_imports_that_share_a_line(tmp_path):
+    before = """
+        import torch; from fairscale.nn import FullyShardedDataParallel as FSDP; A, B = (
+            1, 2)
+        model = FSDP(torch.nn.Linear(A, B))
+        """
+    after = """
+        import torch; A, B = (
+            1, 2)
+        from torch.distributed.fsdp import fully_shard
+        model = fully_shard(torch.nn.Linear(A, B))
+        """
+    assert_becomes(tmp_path, before, after)
+
+
+def test_a_dead_helper_keeps_an_import_of_its_own(tmp_path):
+    template = """
+        import torch
+        {}
+
+        def never_called():{}
+            return wrap()
+
+        model = {}(torch.nn.Linear(1, 1))
+        """
+    before = template.format("from fairscale.nn import FullyShardedDataParallel as FSDP, wrap", "", "FSDP")
+    local = "\n            from fs_compat.nn import wrap\n"
+    after = template.format("from torch.distributed.fsdp import fully_shard", local, "fully_shard")
+    assert assert_becomes(tmp_path, before, after).codes == ["FS403"]
+
+
+@pytest.mark.parametrize(
+    ("use", "form"),
+    [
+        ("net(x)", f"from {WRAPPER} import"),
+        ("[p for name, p in net.named_parameters() if 'bias' in name]", f"from {WRAPPER} import"),
+        ("print(dict(net.named_parameters()))", "from torch.distributed._composable import checkpoint"),
+        ("other_package.train(net)", "from torch.distributed._composable import checkpoint"),
+        ("net[0](input=x)", "def checkpoint_in_place("),
+        ("net[0].register_forward_pre_hook(print)", "def checkpoint_in_place("),
+    ],
+)
+def test_checkpointing_takes_the_plainest_form_that_is_right(tmp_path, use, form):
+    source = f"""
+        from fairscale.nn import checkpoint_wrapper
+        from torch import nn
+        net = nn.Sequential(checkpoint_wrapper(nn.Linear(1, 1)))
+        {use}
+        """
+    result = rewritten(tmp_path, source)
+    assert form in result.text
+    assert result.codes == []
+
+
+def test_helpers_follow_the_files_indentation(tmp_path):
+    source = "from fairscale.nn import checkpoint_wrapper\nimport torch\n"
+    source += "def f(off):\n\tcheckpoint_wrapper(torch.nn.GELU(), off)\n"
+    text = rewritten(tmp_path, source).text
+    assert "\n\treturn module\n" in text
+    assert "\n " not in text
+
+
+def test_torchs_own_spellings_of_2022(tmp_path):
+    before = f"""
+        from functools import partial
+
+        from {WRAPPER} import (
+            apply_activation_checkpointing_wrapper,
+            checkpoint_wrapper,
+        )
+
+        plain = partial(checkpoint_wrapper, offload_to_cpu=False, checkpoint_impl=impl)
+        offloading = partial(checkpoint_wrapper, offload_to_cpu=True)
+        apply_activation_checkpointing_wrapper(model, checkpoint_wrapper_fn=plain)
+        """
+    after = f"""
+        from functools import partial
+
+        from {WRAPPER} import (
+            apply_activation_checkpointing,
+            checkpoint_wrapper,
+            offload_wrapper,
+        )
+
+        plain = partial(checkpoint_wrapper, checkpoint_impl=impl)
+        offloading = lambda module: offload_wrapper(checkpoint_wrapper(module))
+        apply_activation_checkpointing(model, checkpoint_wrapper_fn=plain)
+        """
+    assert_unchanged(tmp_path, before, "compat")
+    assert_becomes(tmp_path, before, after)
+
+
+OSS_SCRIPT = """
+    import torch
+    from {}
+
+    optimizer = {}
+    optimizer.{}
+    """
+
+
+def test_oss_becomes_torchs_optimizer(tmp_path):
+    before = OSS_SCRIPT.format(
+        "fairscale.optim import OSS", "OSS(params, lr=1, group=g)", "consolidate_state_dict(recipient_rank=0)"
+    )
+    after = OSS_SCRIPT.format(
+        "torch.distributed.optim import ZeroRedundancyOptimizer",
+        "ZeroRedundancyOptimizer(\n        params, optimizer_class=torch.optim.SGD, lr=1, process_group=g\n    )",
+        "consolidate_state_dict(to=0)",
+    )
+    assert_becomes(tmp_path, before, after)
+
+
+@pytest.mark.parametrize("use", ["clip_grad_norm(1)", "optim.step()", "consolidate_state_dict(-1)"])
+def test_oss_members_that_torch_lacks_hold_it_back(tmp_path, use):
+    before = OSS_SCRIPT.format("fairscale.optim import OSS", "OSS(params, torch.optim.Adam)", use)
+    assert assert_becomes(tmp_path, before, before.replace("fairscale", "fs_compat")).codes == ["FS201"]
+
+
+def test_oss_is_held_back_by_an_iterator_inside_a_group(tmp_path):
+    before = OSS_SCRIPT.format("fairscale.optim import OSS", 'OSS([{"params": net.parameters()}], lr=1)', "step()")
+    assert assert_becomes(tmp_path, before, before.replace("fairscale", "fs_compat")).codes == ["FS302"]
+
+
+def test_the_report_says_when_the_other_target_would_get_through(tmp_path):
+    source = """
+        import torch
+        from fairscale.nn import FullyShardedDataParallel as FSDP
+        with FSDP(torch.nn.Linear(1, 1)).summon_full_params():
+            pass
+        """
+    [finding] = rewritten(tmp_path, source).analysis.findings
+    assert finding.message.endswith("--target fsdp1 would get through")
+    assert rewritten(tmp_path, source, "fsdp1").codes == []
+
+
+@pytest.mark.parametrize(
+    "escape",
+    [
+        "other.run(**locals())",
+        "atexit.register(lambda: model)",
+        "args.model = model",
+        "other.run(State(model))",
+        "(first,) = State(model)\nfirst.state_dict()",
+    ],
+)
+def test_a_model_that_slips_out_sideways_is_held_back(tmp_path, escape):
+    source = (
+        "import atexit, typing, other, torch\nfrom fairscale.nn import FullyShardedDataParallel as FSDP\n"
+        "class State(typing.NamedTuple):\n    model: object\n"
+        f"args = other.parse().args\nmodel = FSDP(torch.nn.Linear(1, 1))\n{escape}\n"
+    )
+    assert assert_becomes(tmp_path, source, source.replace("fairscale", "fs_compat")).codes
+
+
+def test_code_past_the_limit_is_held_back_quickly(tmp_path):
+    source = "import big, torch\nfrom fairscale.nn import checkpoint_wrapper\ncheckpoint_wrapper(torch.nn.GELU())\n"
+    source += (
+        "# file: big.py\n" + f"#{'-' * 999}\n" * 3000 + "import more\n# file: more.py\n" + f"#{'-' * 999}\n" * 3000
+    )
+    assert rewritten(tmp_path, source).codes == ["FS208"]
