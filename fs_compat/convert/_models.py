@@ -140,7 +140,7 @@ def _looks_sharded(saved: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]
     if not may_differ or not weights or any(value.dim() > 1 for value in weights):
         return False
     # A loss's class weights are a state dict of one vector too.
-    return "_fpw_module" in module_versions(saved) or (len(weights) > 1 and not module_versions(saved))
+    return "_fpw_module" in module_versions(saved) or (len(weights) > 1 and any("weight" in key for key in tensors))
 
 
 def _finish(state: Mapping[str, Any], saved: Mapping[str, Any], reorder: bool = True) -> dict[str, Any]:

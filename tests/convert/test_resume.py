@@ -132,12 +132,13 @@ def test_three_ranks_of_fairscale_go_on_as_another_number(stopped, ranks, tmp_pa
     assert_same(resumed, {case: ends[case.split()[0]] for case in CASES}, TOLERANCE[torch.float32])
 
 
-def test_the_files_of_fs_compat_convert_as_those_of_fairscale(stopped, tmp_path):
+@pytest.mark.parametrize("wrapping", ["flat", "unflat"])
+def test_the_files_of_fs_compat_convert_as_those_of_fairscale(stopped, wrapping, command, tmp_path):
     def job(lib):
-        model, optimizer = start(lib, "flat")
+        model, optimizer = start(lib, wrapping)
         train(model, optimizer, BEFORE)
-        for kind, weights in {"local": local(model), "full": {"weights": model.state_dict()}}.items():
-            save_rank({**weights, "optimizer": optimizer.state_dict(), "step": len(BEFORE)}, tmp_path / kind)
+        save_rank({**local(model), "optimizer": optimizer.state_dict()}, tmp_path / "in")
+        save_rank(model.local_state_dict(), tmp_path / "bare")
 
     def merged(folder):
         convert(folder, tmp_path / "out.pt", force=True)
@@ -145,8 +146,8 @@ def test_the_files_of_fs_compat_convert_as_those_of_fairscale(stopped, tmp_path)
         return dict(sorted(checkpoint["weights"].items())), checkpoint["optimizer"]
 
     on_fs_compat(job, 3)
-    for kind in ("local", "full"):
-        assert_same(merged(tmp_path / kind), merged(stopped[0] / f"flat {kind} per-rank"), TOLERANCE[torch.float32])
+    assert_same(merged(tmp_path / "in"), merged(stopped[0] / f"{wrapping} local per-rank"), TOLERANCE[torch.float32])
+    assert "--metadata" in command(tmp_path / "bare/rank0.pt")[1]
 
 
 def test_a_step_that_was_saved_as_a_number_becomes_a_tensor_for_each_name(saved, tmp_path):
