@@ -14,7 +14,6 @@ NO_PASS = -1
 after_this_pass: Callable[[Callable[[], None]], None] = private(
     "torch.autograd", "Variable._execution_engine.queue_callback"
 )
-private("torch.autograd.graph", "Node._sequence_nr")
 
 
 def hook_point(tensor: torch.Tensor, first_node: int) -> torch.Tensor | None:

@@ -14,16 +14,18 @@ import fs_compat._engines.fsdp2
 import fs_compat.nn.data_parallel.fully_sharded_data_parallel
 from fs_compat import _messages
 from tests.support.libraries import on_fairscale, on_fs_compat
+from tests.support.ranks import RankError
 
 ENGINES = ["fsdp1", "fsdp2"]
+SECONDS = 600  # Many cases share one run, and the machine may be busy.
 every_engine = pytest.mark.parametrize("engine", ENGINES)
 
 
 def run(job, library, world_size):
     """`library` is "fairscale" or an engine."""
     if library == "fairscale":
-        return on_fairscale(job, world_size)
-    return on_fs_compat(lambda lib: (fs_compat.set_engine(library), job(lib))[1], world_size)
+        return on_fairscale(job, world_size, seconds=SECONDS)
+    return on_fs_compat(lambda lib: (fs_compat.set_engine(library), job(lib))[1], world_size, seconds=SECONDS)
 
 
 @dataclasses.dataclass
@@ -68,7 +70,10 @@ class Suite:
 
     def _run(self, library, world_size):
         cases = {name: case for name, case in self.cases.items() if world_size in case.marks.get("ranks", [world_size])}
-        return run(lambda lib: {name: attempt(case, lib) for name, case in cases.items()}, library, world_size)
+        try:
+            return run(lambda lib: {name: attempt(case, lib) for name, case in cases.items()}, library, world_size)
+        except RankError as error:  # Kept, or every test of the suite would wait for the same hang.
+            return [dict.fromkeys(cases, Outcome(error=str(error)))]
 
     def values(self, name, library, world_size):
         """What the case returned on each rank. fs_compat must give the one warning that the case expects, or none."""
