@@ -76,7 +76,7 @@ class Result:
 
     def differences_in_brief(self) -> list[str]:
         """A few of each kind, since one mistake often shows in every parameter."""
-        lines = []
+        lines: list[str] = []
         for _, group in itertools.groupby(self.differences, key=lambda measure: measure["quantity"]):
             found = list(group)
             shown = found if len(found) <= _MOST_OF_A_KIND else found[:1]

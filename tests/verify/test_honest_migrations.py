@@ -104,11 +104,11 @@ def prepare(model, kind, **options):
     return ShardedDataParallel(model, optimizer, reduce_buffer_size=0), optimizer
 """
     new = """
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
+from torch.distributed.optim import ZeroRedundancyOptimizer as Zero
 
 def prepare(model, kind, **options):
-    return DistributedDataParallel(model, device_ids=[0]), ZeroRedundancyOptimizer(model.parameters(), kind, **options)
+    return DistributedDataParallel(model, device_ids=[0]), Zero(model.parameters(), kind, **options)
 """
     train = edited(
         TRAIN,

@@ -40,6 +40,7 @@ class Steps:
         self._measures: dict[tuple[int, str, str], Measure] = {}
         self._obstacles: dict[str, None] = {}
         self._first_steps: dict[str, int] = {}
+        self._wrong_gradients: set[str] = set()
         self._step = 1
         self.dtype = _least_precise(original)
         self.tolerance = TOLERANCES[self.dtype]
@@ -143,6 +144,7 @@ class Steps:
                 squares += torch.tensor([norm(old), norm(new)], dtype=torch.float64).square()
                 measure = self._measures[self._step, Quantity.APPLIED.value, name]
                 if measure["error"] > measure["limit"]:  # Then it is no noise.
+                    self._wrong_gradients.add(name)
                     continue
                 noise = ((old - new) / old).abs().nan_to_num(0).clamp(max=1).bfloat16()
                 self._noise[name, rank] = noise.maximum(self._noise.get((name, rank), noise))
@@ -171,7 +173,7 @@ class Steps:
             self._add(Quantity.WEIGHTS, name, rank, error, tolerance.later, detail)
             own_name, honest = name.rpartition(": ")[2], change.with_noise if error <= tolerance.later else 0.0
             self.distances[own_name] = max(self.distances.get(own_name, 0.0), honest)
-            if error <= tolerance.later and unexplained > tolerance.update:
+            if error <= tolerance.later and unexplained > tolerance.update and name not in self._wrong_gradients:
                 detail = "its gradients do not account for that, so look at its weight decay and learning rate"
                 self._add(Quantity.UPDATE, name, rank, unexplained, tolerance.update, detail)
 
