@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -197,9 +198,7 @@ def test_bad_settings_stop_the_run(project, run, table, arguments, cause):
 
 
 def test_version(run):
-    code, out, _ = run("--version")
-    assert code == 0
-    assert f'version="{out.split()[1]}"' in (REPOSITORY / "setup.py").read_text()
+    assert run("--version") == (0, f"fs-migrate {metadata.version('fs-compat')}\n", "")
 
 
 def test_a_tree_without_fairscale_imports_no_libcst(project):
