@@ -60,6 +60,8 @@ def join_job() -> None:
     job = json.loads(Path(os.environ[JOB_VARIABLE]).read_text())
     journal = Journal(job["folder"])
     _watch(job, journal)
+    if (script := os.path.relpath(sys.argv[0] or ".", job["copy"])) in job["watched"]:
+        journal.write("loaded", file=script, lines=[])  # Python compiles its main script past every hook.
     atexit.register(journal.write, "exit", status=0)
 
     def report(kind: type[BaseException], error: BaseException, _: object) -> None:
