@@ -44,6 +44,7 @@ class Migration:
     findings: list[Finding]
     batches: list[Batch] = dataclasses.field(default_factory=list)
     dependency_changes: list[Change] = dataclasses.field(default_factory=list)  # Written only after every batch.
+    needs_fairscale: bool = True  # Whether the project's code imports it afterwards.
 
     @property
     def changes(self) -> list[Change]:
@@ -106,7 +107,9 @@ def _plan(paths: Sequence[Path], selection: Selection, settings: Settings, progr
     )
     rewritten = {change.path: change.new for batch in batches for change in batch.changes}
     dependency_changes, remarks = update_dependencies(selection, needs, settings.requirement, rewritten)
-    return Migration(paths, settings, selection, [*findings, *remarks], batches, dependency_changes)
+    return Migration(
+        paths, settings, selection, [*findings, *remarks], batches, dependency_changes, analysis.needs_fairscale
+    )
 
 
 def apply(migration: Migration, progress: Progress | None = None) -> Migration:

@@ -77,7 +77,7 @@ class _Checkpointing:
                     )
         for call in self._models.calls:
             if syntax.last_name(call.func) == "register_forward_hook" and self._hooks_inner_module(call):
-                review.doubt(held_back.LOST_GRADIENT, call, "this hook may keep a tensor from inside a checkpoint")
+                review.doubt(held_back.LOST_GRADIENT, call, "what this hook keeps had no gradient on fairscale")
         for call in self._copies():
             review.note(attention.COPIED_CHECKPOINT, call, f"{quote(call)} copies a checkpointed module")
 

@@ -31,7 +31,7 @@ def review_names(
             review.refuse(held_back.DYNAMIC_NAME, reference.node, f"{quote(reference.node)} is replaced or deleted")
     for item in usage.imports:
         if item.feature is feature or any(use in references for use in item.uses):
-            _review_import(item, staying, review)
+            _review_import(usage, item, staying, review)
     for reference in usage.references:
         is_module = reference.symbol is not None and not reference.name
         if is_module and not syntax.is_tested(reference.node) and not syntax.assigned_to(reference.node):
@@ -43,7 +43,7 @@ def review_names(
     return review
 
 
-def _review_import(item: LegacyImport, staying: Staying, review: Review) -> None:
+def _review_import(usage: Usage, item: LegacyImport, staying: Staying, review: Review) -> None:
     name = syntax.bound_name(item.alias)
     for alias in [item.alias, *item.relays]:
         module = syntax.module_of(alias)
@@ -53,6 +53,11 @@ def _review_import(item: LegacyImport, staying: Staying, review: Review) -> None
         elif (exports or _only_offers_names(module)) and not item.uses:
             review.refuse(held_back.DYNAMIC_NAME, alias, f"`{syntax.bound_name(alias)}` is offered to other projects")
         review.changes += map(DropExport, exports)
+    for relay in item.relays:
+        names = getattr(syntax.parent(relay), "names", [])
+        is_last_import = all(any(name in other.relays for other in usage.imports) for name in names)
+        if is_last_import and any(map(_acts_on_import, usage.project.sources_of(relay))):
+            review.refuse(held_back.DYNAMIC_NAME, relay, "without this import, its module's own code would not run")
     for fallback in item.fallbacks if not item.is_star else ():
         if not _is_dead_fallback(fallback.node, item.alias) and any(
             fallback in reaching.bindings_for(use.head) for use in item.uses
@@ -62,6 +67,13 @@ def _review_import(item: LegacyImport, staying: Staying, review: Review) -> None
         is_annotation = isinstance(node.value, str) and name in node.value.replace("[", " ").replace("]", " ").split()
         if is_annotation and syntax.is_annotation(node):
             review.refuse(held_back.DYNAMIC_NAME, node, f"`{name}` is named in a quoted annotation")
+
+
+def _acts_on_import(module: syntax.Module) -> bool:
+    stores = [each for each in module.all(ast.Assign) if not isinstance(each.targets[0], ast.Name)]
+    effects = [*module.all(ast.Call), *stores]
+    is_decorating = any(getattr(statement, "decorator_list", None) for statement in module.tree.body)
+    return is_decorating or any(syntax.function_of(node) is module.tree for node in effects)
 
 
 def _only_offers_names(module: syntax.Module) -> bool:

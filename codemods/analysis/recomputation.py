@@ -63,7 +63,7 @@ def _review_forward_node(models: Models, node: ast.AST, review: Review) -> None:
             review.doubt(held_back.RECOMPUTES_DIFFERENTLY, node, f"a checkpointed forward changes {quote(node)}")
         elif not (value and all(each is PLAIN or isinstance(each, Const) for each in values)):
             if _is_read(models, node) and not (value and _is_detached(value)):
-                review.doubt(held_back.LOST_GRADIENT, node, f"a checkpointed forward stores {quote(node)}")
+                review.doubt(held_back.LOST_GRADIENT, node, f"{quote(node)} is stored, and had no gradient")
             elif value and syntax.text_of(node) in syntax.text_of(value):
                 review.doubt(held_back.RECOMPUTES_DIFFERENTLY, node, f"a checkpointed forward updates {quote(node)}")
 

@@ -54,6 +54,11 @@ class LegacyImport:
         return feature_of(self.symbol, self.path)
 
     @property
+    def is_global(self) -> bool:
+        owner = syntax.scope_of(self.alias).owner_of(syntax.bound_name(self.alias))
+        return self.is_star or owner is syntax.module_of(self.alias).scope
+
+    @property
     def is_shared(self) -> bool:
         """Whether the name is also reached from other files, or through a variable."""
         name, home = syntax.bound_name(self.alias), syntax.module_of(self.alias)
@@ -157,16 +162,16 @@ class Resolver:
     def references(self, paths: list[Path], *, modules_only: bool) -> list[Reference]:
         """With `modules_only`, other files are read only where they may use an imported module."""
         homes = self._project.loaded.intersection(paths)  # Among them is every file that names a library.
-        module_words = {syntax.bound_name(item.alias) for item in self._imports if _Origin(item).is_module}
+        offered = [item for item in self._imports if item.is_global and (_Origin(item).is_module or not modules_only)]
+        wanted = {word for item in offered for word in _words_of(item)} - set(LIBRARIES)
         while True:
-            wanted = module_words - {*LIBRARIES, "*"} if modules_only else self._words
             modules = self._project.load_all(sorted({*homes, *self._project.mentioning(wanted, paths)}, key=str))
             renamed = {b.name: self._of_binding(b) for module in modules for b in self._renamings(module)}
             fresh = {name for name, origins in renamed.items() if origins} - self._words
             if not fresh:
                 return [reference for module in modules for reference in self._references_in(module)]
             self._words |= fresh
-            module_words |= {name for name in fresh if any(origin.is_module for origin in renamed[name])}
+            wanted |= {name for name in fresh if not modules_only or any(origin.is_module for origin in renamed[name])}
 
     def _renamings(self, module: Module) -> Iterator[Binding]:
         for alias in module.all(ast.alias):

@@ -62,13 +62,17 @@ class Editor:
     def comment_above(self, node: ast.AST, comment: str) -> Edit:
         """A line of its own above the logical line that holds `node`."""
         statement = syntax.statement_of(node)
+        start = self.module.source.line_starts[self.logical_line(statement) - 1]
+        return Edit(start, start, f"{self.margin(statement)}{comment}\n")
+
+    def logical_line(self, statement: ast.stmt) -> int:
+        """Where the statement begins, or the first one that semicolons and backslashes join it to."""
         line = syntax.first_line(statement)
         for earlier in reversed(syntax.block_of(statement)):
             line = min(line, earlier.lineno) if syntax.end(earlier)[0] == line else line
         while line > 1 and self.module.lines[line - 2].endswith("\\"):
             line -= 1
-        start = self.module.source.line_starts[line - 1]
-        return Edit(start, start, f"{self.margin(statement)}{comment}\n")
+        return line
 
     def rewritten(self, node: ast.AST) -> str:
         start, end = self.module.span(node)

@@ -89,7 +89,7 @@ def _place(editor: Editor, header: list[ast.stmt], imports: list[syntax.Import],
     if kin:
         earlier = [each for each in kin if _sort_key(each) <= key]
         if not earlier:
-            return editor.module.source.line_starts[kin[0].lineno - 1], "", ""
+            return editor.module.source.line_starts[editor.logical_line(kin[0]) - 1], "", ""
         last = earlier[-1]
         for following in imports[imports.index(last) + 1 :]:
             if following.lineno == syntax.end(last)[0] + 1 and _sort_key(following) <= key:
@@ -116,11 +116,14 @@ def _after(editor: Editor, statement: ast.stmt) -> int:
 
 
 def _last_line(editor: Editor, statement: ast.stmt) -> int:
-    """Of the statement, and of those that follow it after a semicolon."""
-    line = syntax.end(statement)[0]
-    for following in editor.module.tree.body:
-        line = syntax.end(following)[0] if following.lineno == line else line
-    return line
+    """The line to add below. If other code follows after a semicolon, the one above them all."""
+    chain = [statement]
+    for other in editor.module.tree.body:
+        if other.lineno == syntax.end(chain[-1])[0] and syntax.start(other) > syntax.start(chain[-1]):
+            chain.append(other)
+    if all(isinstance(other, syntax.Import) for other in chain[1:]):
+        return syntax.end(chain[-1])[0]
+    return editor.logical_line(statement) - 1
 
 
 def _add_helpers(editor: Editor, header: list[ast.stmt], is_first: bool) -> None:

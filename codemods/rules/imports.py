@@ -155,7 +155,8 @@ def _replace(editor: Editor, statement: ast.stmt, lines: list[str], removed: set
         elif not code and stays and block[block.index(statement) - 1] in stays:
             editor.splice(editor.module.span(block[block.index(statement) - 1])[1], end, "")
         else:
-            editor.splice(start, end, code or "pass")
+            is_whole_line = not stays and _starts_line(editor, block[0]) and not rest.strip()
+            editor.splice(start, end, code or ("" if is_whole_line else "pass"))
     elif lines:
         # A comment at the end of the line stays with the first import, and `noqa` goes on all of them.
         marks = [rest, *[rest if "noqa" in rest else ""] * (len(lines) - 1)]

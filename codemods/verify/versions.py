@@ -55,7 +55,7 @@ def by_rewriting(request: Request, project: Path) -> Versions:
     return Versions(
         original={name: change.old for name, change in changes.items()},
         rewritten={name: change.new for name, change in changes.items()},
-        needs_fairscale=analyse(migration.selection, request.settings.target, request.settings.unsafe).needs_fairscale,
+        needs_fairscale=migration.needs_fairscale,
         notes=[f"The rewrite passed over {problem}" for problem in problems],
     )
 

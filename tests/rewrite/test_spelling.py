@@ -72,9 +72,9 @@ def test_imports_that_share_a_line(tmp_path):
         model = FSDP(torch.nn.Linear(A, B))
         """
     after = """
+        from torch.distributed.fsdp import fully_shard
         import torch; A, B = (
             1, 2)
-        from torch.distributed.fsdp import fully_shard
         model = fully_shard(torch.nn.Linear(A, B))
         """
     assert_becomes(tmp_path, before, after)
@@ -218,6 +218,12 @@ def test_a_model_that_slips_out_sideways_is_held_back(tmp_path, escape):
         f"args = other.parse().args\nmodel = FSDP(torch.nn.Linear(1, 1))\n{escape}\n"
     )
     assert assert_becomes(tmp_path, source, source.replace("fairscale", "fs_compat")).codes
+
+
+def test_a_module_that_acts_on_import_stays_imported(tmp_path):
+    source = "import torch\nfrom library import recompute\nrecompute(torch.nn.GELU())\n# file: library.py\n"
+    source += "from fairscale.nn import checkpoint_wrapper as recompute\nprint('configured')\n"
+    assert assert_becomes(tmp_path, source, source.replace("fairscale", "fs_compat")).codes == ["FS204"]
 
 
 def test_code_past_the_limit_is_held_back_quickly(tmp_path):

@@ -53,7 +53,7 @@ def _blocks_that_never_trained(context: Context) -> Iterator[Remark]:
     own_units = {core(unit) for unit in context.units.all}
     for block in only(Checkpointed, {each for root in roots for each in _firsts(context, root.inner)}):
         if context.models.has_parameters(block) and core(block) not in own_units:
-            yield Remark(attention.NEVER_TRAINED, block.site, "this block gets the model's input, and never trained")
+            yield Remark(attention.NEVER_TRAINED, block.site, "this block takes the model's input, and got no gradient")
 
 
 def _firsts(context: Context, module: Value, depth: int = 0) -> Values:
