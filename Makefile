@@ -9,10 +9,10 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.tool
 	@$(BIN)/fs-migrate --diff legacy_examples; test $$? -le 1
 
-test: $(VENV)/.tests
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+test: $(VENV)/.torch-$(TORCH)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile $(ARGS)
 
-lint: $(VENV)/.tests
+lint: $(VENV)/.torch-$(TORCH)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -23,7 +23,7 @@ $(VENV)/.tool: setup.py
 	touch $@
 
 # fairscale is a source package whose build imports torch, so torch comes first.
-$(VENV)/.tests: $(VENV)/.tool
+$(VENV)/.torch-$(TORCH): $(VENV)/.tool
 	$(BIN)/python -m pip install -q torch==$(TORCH) numpy setuptools wheel
 	$(BIN)/python -m pip install -q --no-build-isolation -e '.[fairscale,test,lint]'
 	touch $@
