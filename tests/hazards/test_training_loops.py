@@ -283,11 +283,12 @@ PROGRAMS = [
         if dist.get_rank() == 0:
             torch.save(state, "private.pt")
         dist.barrier()
-        train(model, optimizer)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3)
         optimizer.load_state_dict(model.get_shard_from_optim_state_dict(torch.load("private.pt")))
         train(model, optimizer)
         save(model)
         """,
+        on_torch=["fsdp1"],  # On FSDP2, an optimizer built after a forward may get the gathered parameters.
     ),
     safe(
         "the best weights of a model with buffers are restored",
