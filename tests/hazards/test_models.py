@@ -169,7 +169,7 @@ PROGRAMS = [
             def size(self):
                 return sum(p.numel() for p in self.parameters())
 
-        print(FSDP(Net(8, 8), flatten_parameters=False).size())
+        torch.save(FSDP(Net(8, 8), flatten_parameters=False).size(), f"size{dist.get_rank()}.pt")
         """,
     ),
     hazard(
