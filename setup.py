@@ -18,7 +18,7 @@ setup(
     },
     install_requires=["libcst>=1.4", "tomli; python_version < '3.11'"],
     extras_require={
-        "torch": ["torch", "numpy"],
+        "torch": ["torch>=2.8", "numpy"],
         "fairscale": ["fairscale==0.4.13"],
         "test": ["pytest", "pytest-xdist", "safetensors"],
         "lint": ["mypy==2.5.0", "ruff==0.17.8"],

@@ -147,6 +147,25 @@ PROGRAMS = [
         print([value.sum().item() for value in operator.methodcaller("state_dict")(model).values()])
         """,
     ),
+    safe(
+        "the class comes from a registry",
+        """
+        MODELS = {}
+
+        def register(name):
+            def enter(cls):
+                MODELS[name] = cls
+                return cls
+
+            return enter
+
+        @register("small")
+        class Small(nn.Linear):
+            pass
+
+        fit(FSDP(MODELS["sm" + "all"](8, 8)))
+        """,
+    ),
     hazard(
         "the model is kept in a registry",
         """

@@ -130,7 +130,10 @@ class Flow(Library):
             self._define(node)
         elif isinstance(node, ast.ClassDef):
             self._note_bases(node)
-            self._visit_all([*node.decorator_list, *node.body])
+            self._visit_all(node.body)
+            for decorator in node.decorator_list:  # It may enter the class in a registry.
+                for function in only(Func, self._evaluate(decorator)):
+                    self.run(function, Arguments([{Class(node)}]), decorator)
         else:
             self._visit_all(list(ast.iter_child_nodes(node)))
 
