@@ -1,5 +1,6 @@
 """Reach the tensors inside Python containers."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -35,6 +36,17 @@ def apply_to_type(type_fn: Callable[[Any], bool], fn: Callable[[Any], Any], cont
 def apply_to_tensors(fn: Callable[[torch.Tensor], Any], container: Any) -> Any:
     """Rebuild `container` with `fn(tensor)` in place of each tensor."""
     return apply_to_type(torch.is_tensor, fn, container)
+
+
+def to_np(tensor_or_container: Any) -> Any:
+    """Rebuild a container with a numpy array in place of each tensor."""
+    return apply_to_tensors(lambda tensor: tensor.cpu().numpy(), tensor_or_container)
+
+
+def from_np(ndarray_or_container: Any) -> Any:
+    """Undo `to_np`. If numpy has not been imported, there can be no arrays."""
+    array = getattr(sys.modules.get("numpy"), "ndarray", ())
+    return apply_to_type(lambda value: isinstance(value, array), torch.from_numpy, ndarray_or_container)
 
 
 def pack_kwargs(*args: Any, **kwargs: Any) -> tuple[tuple[str, ...], tuple[Any, ...]]:

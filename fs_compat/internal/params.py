@@ -1,11 +1,20 @@
 """Helpers for parameters, their gradients and their ranks."""
 
+import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+
+@dataclasses.dataclass
+class Workhandle:
+    """A collective that is under way, and what to call when it has ended."""
+
+    handle: Any
+    callback: Callable[..., Any] | None = None
 
 
 def get_global_rank(group: Any, rank: int) -> int:

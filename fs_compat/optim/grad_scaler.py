@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 from fs_compat._messages import warn_once
 from fs_compat._torch.scaling import AgreeingScaler, new_optimizer_record
 
-__all__ = ["GradScaler", "ShardedGradScaler"]
+__all__ = ["GradScaler", "OptState", "ShardedGradScaler"]
 
 _refresh_per_optimizer_state = new_optimizer_record  # A scaler that fairscale pickled names this.
 

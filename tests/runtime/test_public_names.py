@@ -12,16 +12,6 @@ import fs_compat
 from fs_compat._tables import names
 from fs_compat._tables.options import FSDP_OPTIONS, LAST_RELEASE
 
-# Public by their spelling, but the workings of fairscale's own implementation.
-LEFT_OUT = {
-    "internal.containers": "from_np to_np",
-    "internal.params": "Workhandle",
-    "nn.checkpoint.checkpoint_activations": (
-        "CheckpointFunction ThreadLocalCheckpointingState autocast get_rng_state is_autocast_enabled set_rng_state"
-    ),
-    "nn.model_parallel.random": "CheckpointFunction",
-    "optim.grad_scaler": "OptState",
-}
 # Names and parameters that fairscale 0.4.13 does not have.
 EXTRA_NAMES = {"is_checkpointing_disabled"}
 EXTRA_PARAMETERS = {
@@ -113,7 +103,7 @@ def test_no_name_is_missing():
             absent |= {name for name, _, new in pairs(path) if new is ABSENT}
         if absent and not path.startswith("fair_dev"):  # fairscale's own test kit.
             missing[path] = " ".join(sorted(absent))
-    assert missing == LEFT_OUT
+    assert missing == {}
 
 
 def test_every_call_binds_the_same_way():

@@ -69,7 +69,7 @@ def _review_use(context: Context, node: ast.AST, above: ast.AST) -> None:
         if above.attr == "grad" and context.flow.of(value) == {Const(None)}:
             if context.forward_ran_since(node, "step", "backward") is False:
                 return
-        elif above.attr in ("numel", "nelement") and _is_only_shown(context, above):
+        elif above.attr in ("numel", "nelement", "size") and _is_only_shown(context, above):
             context.review.note(attention.PARAMETER_COUNT, above, "this prints another number now")
             return
     context.review.doubt(held_back.PARAMETERS_BY_HAND, above, f"{quote(above)} works on a sharded parameter")

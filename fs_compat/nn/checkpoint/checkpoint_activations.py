@@ -11,10 +11,11 @@ import torch
 import torch.utils.checkpoint
 from torch import nn
 
-from fs_compat._messages import warn_once
+from fs_compat._messages import refuse_name, warn_once
 from fs_compat._torch.recomputation import COMPILER_UPDATES_STATISTICS_ONCE
 from fs_compat.nn.checkpoint import _differences
 from fs_compat.nn.checkpoint._call import Call
+from fs_compat.nn.checkpoint._environment import autocast, get_rng_state, is_autocast_enabled, set_rng_state
 from fs_compat.nn.checkpoint._passes import (
     current,
     disable_checkpointing,
@@ -27,14 +28,19 @@ from fs_compat.nn.checkpoint._passes import (
 from fs_compat.nn.checkpoint._side_effects import norms_with_statistics, statistics_kept
 
 __all__ = [
+    "autocast",
     "checkpoint_wrapper",
     "disable_checkpointing",
     "enable_checkpointing",
     "enable_recomputing",
+    "get_rng_state",
+    "is_autocast_enabled",
     "is_checkpointing",
     "is_checkpointing_disabled",
     "is_recomputing",
+    "set_rng_state",
 ]
+__getattr__ = functools.partial(refuse_name, __name__)
 
 _Module = TypeVar("_Module", bound=nn.Module)
 

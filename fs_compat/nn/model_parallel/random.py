@@ -4,13 +4,17 @@ They are streams of the current GPU's generator, or of the CPU's on a machine wi
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 
+from fs_compat._messages import refuse_name
 from fs_compat.nn.model_parallel.initialize import get_model_parallel_rank
+
+__getattr__ = functools.partial(refuse_name, __name__)
 
 _MODEL_PARALLEL_RNG_TRACKER_NAME = "model-parallel-rng"
 _SEED_OFFSET = 2718  # fairscale's, so that a seed gives the same masks.
