@@ -1,6 +1,6 @@
 """Time one forward and backward of small checkpointed modules, as a ratio to fairscale's wrapper in the same run.
 
-python benchmarks/checkpoint_overhead.py
+python benchmarks/training.py --only checkpoint
 """
 
 import functools
@@ -15,7 +15,7 @@ from torch import nn
 
 import fs_compat.nn
 
-ROUNDS, SECONDS_PER_TURN = 60, 0.01
+SECONDS_PER_TURN = 0.005
 
 
 class QuickGELU(nn.Module):
@@ -62,19 +62,16 @@ def one_round(functions, x, gradient):
     return [times[index] for index in range(len(functions))]
 
 
-def main():
+def table(count):
+    """The header and the rows, from `count` rounds."""
     torch.set_num_threads(1)
     random.seed(0)
-    print("| Module | fairscale, µs |", " | ".join(list(WRAPPERS)[1:]), "|")
-    print("|---" * (len(WRAPPERS) + 1) + "|")
+    rows = []
     for name, (build, shape) in MODULES.items():
         functions = [wrap(build()) for wrap in WRAPPERS.values()]
         x, gradient = torch.randn(shape, requires_grad=True), torch.ones(shape)
-        rounds = [one_round(functions, x, gradient) for _ in range(ROUNDS)]
+        rounds = [one_round(functions, x, gradient) for _ in range(count)]
         ratios = [statistics.median(times[i] / times[0] for times in rounds) for i in range(1, len(functions))]
         base = statistics.median(times[0] for times in rounds)
-        print(f"| {name} | {base * 1e6:.0f} |", " | ".join(f"{ratio:.2f}" for ratio in ratios), "|")
-
-
-if __name__ == "__main__":
-    main()
+        rows.append([name, f"{base * 1e6:.0f}", *(f"{ratio:.2f}" for ratio in ratios)])
+    return ["Module", "fairscale, µs", *list(WRAPPERS)[1:]], rows
