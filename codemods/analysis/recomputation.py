@@ -82,7 +82,7 @@ def _is_state(models: Models, node: ast.expr) -> bool:
         for v in models.flow.of(node)
         if isinstance(v, Box | Made | Instance)
     )
-    forward_code = models.order.forward_code
+    forward_code = models.order.forward_code | {syntax.function_of(node)}
     return any(syntax.function_of(place) not in forward_code and _outlives(models, node, place) for place in made_at)
 
 

@@ -34,6 +34,10 @@ from codemods.analysis.project import Project
 from codemods.analysis.references import Reference
 from codemods.analysis.syntax import Binding, Function, Module
 
+# A decorator may enter its class in a registry. In a framework that joins every class to every use, so there the
+# registry's classes stay unknown, which holds back what is built from them.
+_MOST_FILES_FOR_REGISTRIES = 30
+
 
 class Flow(Library):
     def __init__(self, project: Project, modules: list[Module], references: list[Reference]) -> None:
@@ -131,8 +135,9 @@ class Flow(Library):
         elif isinstance(node, ast.ClassDef):
             self._note_bases(node)
             self._visit_all(node.body)
-            for decorator in node.decorator_list:  # It may enter the class in a registry.
-                for function in only(Func, self._evaluate(decorator)):
+            for decorator in node.decorator_list:
+                functions = only(Func, self._evaluate(decorator))
+                for function in functions if len(self.modules) <= _MOST_FILES_FOR_REGISTRIES else ():
                     self.run(function, Arguments([{Class(node)}]), decorator)
         else:
             self._visit_all(list(ast.iter_child_nodes(node)))

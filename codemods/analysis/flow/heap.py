@@ -8,7 +8,7 @@ from codemods.analysis.flow.values import PLAIN, Box, Const, Value, Values
 
 Key = str | int | None  # None stands for any key.
 _MOST_STRINGS = 12
-_MOST_STEPS = 3_000_000  # Values read. A 300-file library takes a third of it.
+_MOST_STEPS = 3_000_000  # Values read, which bounds the time at a few seconds.
 
 
 class TooTangledError(Exception):
