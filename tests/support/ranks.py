@@ -1,6 +1,7 @@
 """Run a function on real CPU ranks. They are forked after torch is imported, so a run costs a fraction of a second."""
 
 import datetime
+import functools
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -28,6 +29,12 @@ def _free_port():
         return probe.getsockname()[1]
 
 
+def _destroy_and_keep(destroy, kept, group=None):
+    """A gloo group can hang in its destructor, so it must outlive the program that made it."""
+    kept.append(group or dist.group.WORLD)
+    destroy(group)
+
+
 def _run_rank(job, rank, world_size, folder, port):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     torch.set_num_threads(1)
@@ -35,6 +42,7 @@ def _run_rank(job, rank, world_size, folder, port):
     try:
         if port:
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+            dist.destroy_process_group = functools.partial(_destroy_and_keep, dist.destroy_process_group, [])
         else:
             dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(minutes=2), world_size, rank)
         (folder / f"{rank}.result").write_bytes(pickle.dumps(job()))
@@ -43,7 +51,7 @@ def _run_rank(job, rank, world_size, folder, port):
     except BaseException:
         (folder / f"{rank}.error").write_text(f"rank {rank}:\n{traceback.format_exc()}")
         os._exit(1)
-    os._exit(0)  # A gloo group can hang in its destructor.
+    os._exit(0)
 
 
 def on_ranks(job, world_size, *, init_group=True, seconds=180):
