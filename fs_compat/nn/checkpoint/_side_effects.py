@@ -10,7 +10,7 @@ from torch import nn
 from fs_compat._torch.recomputation import NormWithStatistics, is_derived_weight
 
 _EVERY_MODULES_ATTRIBUTES = frozenset([*vars(nn.Module()), "forward"])
-_PLAIN = frozenset([int, float, str, type(None)])
+_MAY_HOLD_TENSORS = (torch.Tensor, list, tuple, dict)
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
@@ -25,13 +25,16 @@ class Attributes:
             attributes = vars(module)
             for name in attributes.keys() - _EVERY_MODULES_ATTRIBUTES:
                 value = attributes[name]
-                if type(value) is bool:
+                kind = type(value)  # Quicker than isinstance, for which Tensor has a metaclass.
+                if kind is bool:
                     self.switches[id(module), name] = value
-                elif isinstance(value, torch.Tensor) and not value.requires_grad:
+                elif not issubclass(kind, _MAY_HOLD_TENSORS):
+                    continue
+                elif issubclass(kind, torch.Tensor) and not value.requires_grad:
                     self.caches.add((id(module), name))
-                elif type(value) not in _PLAIN:
+                else:
                     for item in _latest_items(value):
-                        if isinstance(item, torch.Tensor) and item.grad_fn is not None:
+                        if issubclass(type(item), torch.Tensor) and item.grad_fn is not None:
                             self.tensors[id(item)] = module, name, item
 
     def flipped_since(self, before: "Attributes") -> bool:

@@ -26,6 +26,13 @@ class Model:
     tree: Tree
     buffers: list[tuple["Unit", list[dict[str, Any]]]]
     guests: list["Model"]  # Inner units that had run on their own, and still await that backward.
+    everyone: list["Unit"]  # All the units under the root, whoever runs them.
+
+
+def units_under(unit: "Unit") -> list["Unit"]:
+    """For use at every step: a root that has run knows its units without a walk over all the modules."""
+    model = unit._fsdp_model
+    return model.everyone if model and model.units[0] is unit and not model.tree.stopped else unit._units()
 
 
 def runner_for(unit: "Unit") -> Runner:
@@ -80,7 +87,7 @@ def _start(root: "Unit") -> None:
             other.tree.stop()
         units.append(unit)
     tree = Tree([(unit._bundles, _prepare(unit)) for unit in units])
-    model = Model(units, tree, [(unit, buffer_tables(unit)) for unit in units], guests)
+    model = Model(units, tree, [(unit, buffer_tables(unit)) for unit in units], guests, everyone)
     for unit, runner in zip(units, tree.runners, strict=True):
         unit._fsdp_model, unit._fsdp_runner = model, runner
         runner.set_sync(unit._require_backward_grad_sync)

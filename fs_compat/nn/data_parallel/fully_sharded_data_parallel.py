@@ -117,7 +117,7 @@ class FullyShardedDataParallel(Unit):
 
     @property
     def children_share_process_group(self) -> bool:
-        others = [unit for unit in self._units() if unit.process_group is not self.process_group]
+        others = [unit for unit in _running.units_under(self) if unit.process_group is not self.process_group]
         return all(_options.members(unit) == _options.members(self) for unit in others)
 
     @torch.no_grad()
