@@ -46,7 +46,8 @@ _Module = TypeVar("_Module", bound=nn.Module)
 
 # Autograd keeps only the input of these, which is what a checkpoint would keep: recomputing them frees nothing.
 _KEEP_ONLY_THEIR_INPUT = frozenset(
-    [nn.ELU, nn.GELU, nn.Hardsigmoid, nn.Hardswish, nn.LeakyReLU, nn.Mish, nn.SELU, nn.SiLU, nn.Softplus]
+    {nn.CELU, nn.ELU, nn.GELU, nn.Hardshrink, nn.Hardsigmoid, nn.Hardswish, nn.Hardtanh}
+    | {nn.LeakyReLU, nn.Mish, nn.ReLU6, nn.SELU, nn.SiLU, nn.Softplus, nn.Softshrink}
 )
 
 
