@@ -22,12 +22,12 @@ HERE = Path(__file__).resolve().parent
 EXAMPLES = HERE.parent / "legacy_examples"
 COPIED_MODULES = ("training_legacy", "nested_wrap", "fastformer")
 
-FAIRSCALE, CONTROL, UNBUCKETED = "fairscale", "fairscale again", "fairscale, `bucket_cap_mb=0`"
-CODEMOD = "`fs-migrate`'s output"
+FAIRSCALE, UNBUCKETED = "fairscale", "fairscale without buckets"
+CONTROL, CODEMOD = "torch FSDP1 again", "`fs-migrate`'s output"
 COMPAT = {engine: f"fs_compat on {engine.upper()}" for engine in ("fsdp1", "fsdp2")}
 TORCH = {engine: f"torch {engine.upper()}" for engine in COMPAT}
 # The hand-written torch that runs on the same engine.
-PEERS = {COMPAT["fsdp1"]: TORCH["fsdp1"], COMPAT["fsdp2"]: TORCH["fsdp2"], CODEMOD: TORCH["fsdp2"]}
+PEERS = {CONTROL: TORCH["fsdp1"], **{COMPAT[engine]: TORCH[engine] for engine in COMPAT}, CODEMOD: TORCH["fsdp2"]}
 MODELS = {"nested": "`nested_wrap.py`", "fastformer": "FastFormer", "transformer": "Transformer"}
 
 
@@ -92,10 +92,10 @@ def load(folder: Path) -> tuple[dict[str, Contender], dict[str, Callable]]:
         }
     contenders = {
         FAIRSCALE: Contender(legacy),
-        CONTROL: Contender(legacy),
         UNBUCKETED: Unbucketed(legacy),
         COMPAT["fsdp1"]: Contender(compat, "fsdp1"),
         TORCH["fsdp1"]: Contender(by_hand.Fsdp1()),
+        CONTROL: Contender(by_hand.Fsdp1()),
         COMPAT["fsdp2"]: Contender(compat, "fsdp2"),
         TORCH["fsdp2"]: Contender(by_hand.Fsdp2()),
         CODEMOD: Contender(rewritten),

@@ -1,6 +1,7 @@
 """What each rank of training.py measures."""
 
 import collections
+import contextlib
 import functools
 import random
 import sys
@@ -10,16 +11,30 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.fsdp
+import torch.utils.checkpoint
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from training_contenders import COMPAT, FAIRSCALE
+from training_contenders import COMPAT, FAIRSCALE, TORCH
 
+import fs_compat
 from codemods.verify.probe import fairscale_on_cpu
 
-BUILDS, SAVES, WATCHED_STEPS = 3, 5, 2
-FEW_UNITS, MANY_UNITS = 10, 100
+PROFILED_STEPS = 5
+FEW_UNITS, MANY_UNITS = 6, 60
 LOSS_TOLERANCE = 1e-4
+
+# Who a profile charges for the code under each path.
+OWNERS = {
+    "fs_compat": str(Path(fs_compat.__file__).parent),
+    "torch's FSDP": str(Path(torch.distributed.fsdp.__file__).parent),
+    "torch's checkpoint": torch.utils.checkpoint.__file__,
+}
+REST = "Layers, autograd and optimizer"
+
+Watched = collections.namedtuple("Watched", ["peak", "collectives"])
+Measured = collections.namedtuple("Measured", ["seconds", "watched", "profiles"])
 
 
 class Turns:
@@ -67,13 +82,53 @@ class Watcher(TorchDispatchMode):
 
 
 def watch(contender, model, device, batch):
-    """The peak bytes of building a model and taking a few steps, and the collectives of the last."""
+    """The peak bytes of building a model and taking two steps, and the collectives of the second."""
     with Watcher(device) as watcher:
         step, _ = contender.build(model, device, batch)
-        for _ in range(WATCHED_STEPS):
-            watcher.collectives = 0
+        watcher.collectives = 0
+        step(*batch)
+    return Watched(watcher.peak, watcher.collectives)
+
+
+@contextlib.contextmanager
+def _tracing(on_event):
+    sys.setprofile(on_event)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+@functools.cache
+def _owner_of(code):
+    """None for a helper, which is charged to its caller."""
+    owners = [owner for owner, path in OWNERS.items() if code.co_filename.startswith(path)]
+    return owners[0] if owners else REST if code.co_name == "forward" else None
+
+
+def profile(step, batch):
+    """The calling thread's CPU seconds, by owner. Tracing slows Python calls, so it overstates every wrapper."""
+    seconds, stack, since = collections.Counter(), [(None, REST)], time.thread_time()
+
+    def charge():
+        nonlocal since
+        now = time.thread_time()
+        seconds[stack[-1][1]] += now - since
+        since = now
+
+    def on_event(frame, event, argument):
+        if event == "call" and (owner := _owner_of(frame.f_code)) not in (None, stack[-1][1]):
+            charge()
+            stack.append((frame, owner))
+        elif event == "return" and frame is stack[-1][0]:
+            charge()
+            stack.pop()
+
+    with _tracing(on_event):
+        for _ in range(PROFILED_STEPS):
             step(*batch)
-    return watcher.peak, watcher.collectives
+    charge()
+    return seconds
 
 
 def stand_ins_called(function):
@@ -84,11 +139,8 @@ def stand_ins_called(function):
         if event == "call" and frame.f_code.co_filename.startswith(folder):
             called.add(frame.f_code.co_name)
 
-    sys.setprofile(note)
-    try:
+    with _tracing(note):
         function()
-    finally:
-        sys.setprofile(None)
     return called
 
 
@@ -105,20 +157,21 @@ def check_losses(losses):
         raise RuntimeError(f"The contenders do not train the same model. Their losses: {losses}")
 
 
-def measure_model(contenders, model, make_batch, device, rounds):
+def measure_model(contenders, model, make_batch, device, rounds, steps_per_build):
     turns, data = Turns(device), torch.Generator().manual_seed(1 + dist.get_rank())
     batch = make_batch(data, device)
-    for _ in range(BUILDS):
+    # New models now and then, since fairscale leaves hooks behind and so gets slower with every step.
+    for start in range(0, rounds, steps_per_build):
         built = turns.round("build", {name: each.build for name, each in contenders.items()}, model, device, batch)
-    steps = {name: built[name][0] for name in contenders}
-    check_stand_ins(steps, batch, device)
-    check_losses(turns.round("warm-up", steps, *batch))
-    for _ in range(rounds):
-        turns.round("step", steps, *make_batch(data, device))
-    for _ in range(SAVES):
+        steps = {name: built[name][0] for name in contenders}
+        check_losses(turns.round("warm-up", steps, *batch))
+        for _ in range(min(steps_per_build, rounds - start)):
+            turns.round("step", steps, *make_batch(data, device))
         turns.round("save", {name: built[name][1] for name in contenders})
+    check_stand_ins(steps, batch, device)
+    profiles = {name: profile(steps[name], batch) for name in (COMPAT["fsdp1"], TORCH["fsdp1"])}
     watched = {name: watch(contender, model, device, batch) for name, contender in contenders.items()}
-    return dict(turns.seconds), watched
+    return Measured(dict(turns.seconds), watched, profiles)
 
 
 def measure_growth(contenders, device, rounds):

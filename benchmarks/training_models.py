@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-VOCABULARY, WIDTH, DEPTH, LENGTH = 256, 256, 4, 64
+VOCABULARY, WIDTH, DEPTH, LENGTH = 256, 128, 3, 96
 ADAMW = {"lr": 1e-3, "eps": 1e-4}
 
 
