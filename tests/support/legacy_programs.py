@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 import torch
+from torch.distributed.fsdp import FSDPModule
 
 from tests.support.before_and_after import assert_same_results, assert_same_savings, rewrite, sources
 from tests.support.equality import TOLERANCE
@@ -148,6 +149,8 @@ class Bench:
         result = rewrite(original, folder / "rewritten", target)
         with _showing(result):
             assert "fairscale" not in result.libraries
+            if "FS456" in result.report and not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+                pytest.skip("the report says that this rewrite needs a newer torch")
             after = self.run(result.project)
             assert_same_results(after, before, TOLERANCE[program.dtype])
             if program.same_savings:

@@ -12,7 +12,7 @@ from codemods.analysis.sharding.options import Options
 from codemods.analysis.sharding.units import Units
 from codemods.analysis.sharding.unused import Unused
 from codemods.analysis.sharding.wrapping import NAMES
-from codemods.report.catalog import held_back
+from codemods.report.catalog import attention, held_back
 
 __all__ = ["NAMES", "ShardingReview", "review_sharding"]
 
@@ -37,6 +37,7 @@ def review_sharding(models: Models, references: list[Reference], target: Target)
     sharder = "fully_shard" if context.is_fsdp2 else "FullyShardedDataParallel"
     if _needs_zero_gradients(context):
         sharder, review.minimum_torch = "shard", (2, 13)
+        review.note(attention.NEEDS_NEWER_TORCH, units.sites[0], "the helper `shard` needs torch 2.13")
     elif not context.is_fsdp2:
         review.minimum_torch = (2, 8)
         if all(context.options.may_be("flatten_parameters", wanted) for wanted in (True, False)):

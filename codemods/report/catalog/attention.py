@@ -119,3 +119,13 @@ ALWAYS_SYNCS = Kind(
     "with model.no_sync():",
     "with nullcontext():",
 )
+NEEDS_NEWER_TORCH = Kind(
+    "FS456",
+    "zero-gradients-need-torch-2.13",
+    Severity.NOTE,
+    "A step may leave some parameters unused. fairscale gave them zero gradients, so that they still decayed and all "
+    "ranks reduced the same tensors. `fully_shard` does so through a switch that older releases of torch lack.",
+    "Use torch 2.13 or later, or --target fsdp1.",
+    "model = FSDP(net)",
+    "fully_shard(net).set_reduce_scatter_unused_params(True)",
+)
