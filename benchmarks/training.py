@@ -88,7 +88,7 @@ class Times:
         return f"{1000 * statistics.median(self._seconds[name, activity, 'wall']):.1f}"
 
     def quartiles(self, name, activity):
-        low, _, high = statistics.quantiles(self._seconds[name, activity, "wall"])
+        low, _, high = statistics.quantiles(self._seconds[name, activity, "wall"], method="inclusive")
         return f"{1000 * low:.1f} to {1000 * high:.1f}"
 
     def ratios(self, name, base, activity, digits=2):

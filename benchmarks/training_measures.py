@@ -22,7 +22,7 @@ import fs_compat
 from codemods.verify.probe import fairscale_on_cpu
 
 PROFILED_STEPS = 5
-FEW_UNITS, MANY_UNITS = 6, 60
+FEW_UNITS, MANY_UNITS = 10, 100
 LOSS_TOLERANCE = 1e-4
 
 # Who a profile charges for the code under each path.
