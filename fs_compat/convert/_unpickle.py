@@ -90,6 +90,7 @@ def _numpy_builder(path: str) -> Any:
 
 class DataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        module = "pathlib" if module == "pathlib._local" else module  # As Python 3.13 pickles it.
         path = f"{module}.{name}"
         if path in _DATA_TYPES:
             return super().find_class(module, name)
