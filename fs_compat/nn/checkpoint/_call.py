@@ -47,12 +47,15 @@ class Call:
                 return self._first_pass(arguments)
 
         before, questions, writes = Attributes(self._modules), current.questions, _writes_to_constants(inputs)
+        carried = _carried_by(arguments)
         # Stopping early would skip the end of the forward, and hide a second pass that saves more than the first.
         with torch.utils.checkpoint.set_checkpoint_early_stop(False):
             result = self._checkpoint(first, self._recompute_in_graph, inputs, use_reentrant=False)
         after = Attributes(self._modules)
         if after.tensors and (stored := after.stored_since(before)):
             _differences.stored_tensors(stored)
+        elif _carried_by(arguments).keys() - carried.keys():
+            _differences.stored_tensors(["A tensor in one of the arguments"])
 
         # torch's non-reentrant form needs both passes to do the same. These are signs that they will not.
         if may_switch and (
@@ -142,6 +145,13 @@ class Call:
         # Inside a flattened unit the weights are plain attributes.
         parameters = self._modules[0].parameters()
         return any(parameter.requires_grad for parameter in parameters) or bool(Attributes(self._modules).tensors)
+
+
+def _carried_by(arguments: Arguments) -> dict[int, torch.Tensor]:
+    """The tensors with a graph inside those arguments to which a forward could add more."""
+    holders = [value for value in (*arguments[0], *arguments[1].values()) if not isinstance(value, torch.Tensor)]
+    tensors = take_tensors(holders)[0] if holders else []
+    return {id(tensor): tensor for tensor in tensors if tensor.grad_fn is not None}
 
 
 def _writes_to_constants(inputs: list[torch.Tensor]) -> list[int]:
