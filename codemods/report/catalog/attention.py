@@ -121,7 +121,7 @@ ALWAYS_SYNCS = Kind(
 )
 NEEDS_NEWER_TORCH = Kind(
     "FS456",
-    "zero-gradients-need-torch-2.13",
+    "needs-newer-torch",
     Severity.NOTE,
     "A step may leave some parameters unused. fairscale gave them zero gradients, so that they still decayed and all "
     "ranks reduced the same tensors. `fully_shard` does so through a switch that older releases of torch lack.",
