@@ -39,8 +39,8 @@ def test_compat_changes_the_imports_and_nothing_else(examples, name):
 @pytest.mark.parametrize("target", TORCH_TARGETS)
 @pytest.mark.parametrize("name", COMMANDS)
 class TestEveryExample:
-    def test_no_longer_imports_fairscale(self, examples, name, target):
-        assert "fairscale" not in examples.rewritten(name, target).libraries
+    def test_ends_on_plain_torch_but_for_the_dead_helper(self, examples, name, target):
+        assert examples.rewritten(name, target).libraries == ({"fs_compat"} if name == "fastformer_helpers" else set())
 
     def test_a_second_run_changes_nothing(self, examples, tmp_path, name, target):
         once = examples.rewritten(name, target).project

@@ -102,7 +102,10 @@ class Unused:
 def _may_drop_gradient(node: ast.AST) -> bool:
     """Whether a result may be looked at or set aside here, and not passed on."""
     if isinstance(node, ast.Compare):
-        return not syntax.is_tested(node) and not isinstance(syntax.parent(node), ast.Assert)
+        names = (name for name in ast.walk(node) if isinstance(name, ast.Name))
+        origins = [binding.node for name in names for binding in reaching.bindings_for(name)]
+        is_on_inputs = all(isinstance(origin, ast.arg) and origin.arg != "self" for origin in origins)
+        return not is_on_inputs and not syntax.is_tested(node) and not isinstance(syntax.parent(node), ast.Assert)
     return syntax.last_name(node) in _DROP_GRADIENT
 
 
@@ -168,7 +171,9 @@ def _feeds_every_output(use: ast.AST) -> bool:
             derived |= names(assignment.targets[0])
     results = [node.value for node in nodes if isinstance(node, ast.Return) and node.value]
     outputs = [each for result in results for each in getattr(result, "elts", getattr(result, "values", [result]))]
-    return all(isinstance(output, ast.Constant) or names(output) & derived for output in outputs)
+    return all(
+        isinstance(each, ast.Constant) or syntax.contains(each, use) or names(each) & derived for each in outputs
+    )
 
 
 def _is_on_trunk(use: ast.AST) -> bool:
