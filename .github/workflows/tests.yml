@@ -14,6 +14,9 @@ jobs:
         with:
           python-version: "3.11"
       - run: .ci/run
+        env:
+          # The simulated GPU needs torch's CPU build. Set this repository variable to an index that has it.
+          PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }}
 
   versions:
     runs-on: ubuntu-latest

@@ -23,7 +23,7 @@ class RankError(Exception):
     """A rank raised, died or hung."""
 
 
-def _free_port():
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
@@ -35,15 +35,36 @@ def _destroy_and_keep(destroy, kept, group=None):
     destroy(group)
 
 
+def torchrun_environment(rank, world_size, port):
+    """Give this rank torchrun's variables. With a `port`, its program can start the process group itself."""
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
+    if port:
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        dist.destroy_process_group = functools.partial(_destroy_and_keep, dist.destroy_process_group, [])
+
+
+def run_until_one_fails(processes, seconds):
+    for process in processes:
+        process.start()
+    deadline = time.monotonic() + seconds
+    try:
+        while time.monotonic() < deadline and not any(process.exitcode for process in processes):
+            if not (running := [process.sentinel for process in processes if process.exitcode is None]):
+                break
+            multiprocessing.connection.wait(running, deadline - time.monotonic())
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
 def _run_rank(job, rank, world_size, folder, port):
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
+    torchrun_environment(rank, world_size, port)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     try:
-        if port:
-            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-            dist.destroy_process_group = functools.partial(_destroy_and_keep, dist.destroy_process_group, [])
-        else:
+        if not port:
             dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(minutes=2), world_size, rank)
         (folder / f"{rank}.result").write_bytes(pickle.dumps(job()))
         if dist.is_initialized():
@@ -60,21 +81,10 @@ def on_ranks(job, world_size, *, init_group=True, seconds=180):
     With `init_group=False` the job finds torchrun's variables, and starts the process group itself.
     """
     with tempfile.TemporaryDirectory() as name:
-        folder, port = Path(name), None if init_group else _free_port()
+        folder, port = Path(name), None if init_group else free_port()
         fork = multiprocessing.get_context("fork")
         ranks = [fork.Process(target=_run_rank, args=(job, r, world_size, folder, port)) for r in range(world_size)]
-        for process in ranks:
-            process.start()
-        deadline = time.monotonic() + seconds
-        try:
-            while time.monotonic() < deadline and not any(process.exitcode for process in ranks):
-                if not (running := [process.sentinel for process in ranks if process.exitcode is None]):
-                    break
-                multiprocessing.connection.wait(running, deadline - time.monotonic())
-        finally:
-            for process in ranks:
-                process.kill()
-                process.join()
+        run_until_one_fails(ranks, seconds)
         if errors := sorted(folder.glob("*.error"), key=lambda path: path.stat().st_mtime_ns):
             raise RankError("\n".join(path.read_text() for path in errors))
         results = [folder / f"{rank}.result" for rank in range(world_size)]
