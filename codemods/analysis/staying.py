@@ -43,7 +43,7 @@ class Staying:
         if place.symbol is None:
             if self.may_edit(place.node) and not self._is_reported_at_import(place):
                 nearest = names.replacement_for(place.path)
-                advice = f"torch's nearest equivalent is {nearest}" if nearest else "fs_compat does not have it"
+                advice = f"the nearest equivalent is {nearest}" if nearest else "fs_compat does not have it"
                 self._report(codes.NOT_PROVIDED, place.node, f"{name} stays on fairscale; {advice}")
             shared = {feature for feature, pattern in _SHARES_STATE.items() if pattern.match(place.path)}
             for feature in sorted({place.feature, *shared}, key=str):

@@ -122,28 +122,54 @@ REEXPORTED: dict[str, dict[str, str]] = {
     "fair_dev.testing": {},
 }
 
-_PIPELINE = "torch.distributed.pipelining"
-_EXPERTS = "experts split over a torch DeviceMesh, with torch.distributed.all_to_all_single to route tokens"
-_ADASCALE = "a torch.optim.lr_scheduler schedule; torch has no AdaScale"
-_ADAM = "torch.optim.Adam(fused=True)"
-_BUCKETS = "torch's DistributedDataParallel(gradient_as_bucket_view=True)"
+_PIPELINE = "torch.distributed.pipelining, which needs a process for each stage and runs the backward pass itself"
+_EXPERTS = (
+    "a layer of your own over torch.distributed.nn.functional.all_to_all_single, which passes gradients back;"
+    " torch has no top-2 gate"
+)
+_ADASCALE = (
+    "a learning rate schedule, tuned again; torch has nothing that follows the gradients' variance as AdaScale does"
+)
+_ADAM = (
+    "torch.optim.AdamW(fused=True) with weight_decay given, as fairscale's default is 0. Tune it again: fairscale"
+    " scales the decay by Adam's bias correction, which weakens it in the first few thousand steps. torch also adds"
+    " eps after that correction, and keeps no float32 copy of float16 weights"
+)
+_BUCKETS = (
+    "torch.nn.utils.vector_to_parameters for parameters, and DistributedDataParallel(gradient_as_bucket_view=True)"
+    " for gradients"
+)
+_OFFLOAD = (
+    "fully_shard(offload_policy=CPUOffloadPolicy()) on each slice, which needs a process group, and neither"
+    " checkpoints activations nor splits the batch"
+)
+_SYNC_BATCHNORM = (
+    "torch.nn.SyncBatchNorm, which trains only on a GPU, and updates its statistics twice inside torch's checkpoint"
+)
 
-# What fs_compat lacks (a path and everything below it) -> torch's nearest equivalent.
+# What fs_compat lacks (a path and everything below it) -> torch's nearest equivalent, and how that differs.
 NOT_PROVIDED: dict[str, str] = {
     **dict.fromkeys(["nn.pipe", "nn.Pipe", "nn.PipeRPCWrapper"], _PIPELINE),
     **dict.fromkeys(["nn.moe", "nn.MOELayer", "nn.Top2Gate"], _EXPERTS),
     **dict.fromkeys(["optim.adascale", "optim.AdaScale", "optim.AdaScaleWrapper"], _ADASCALE),
     **dict.fromkeys(["optim.adam", "optim.Adam", "optim.Precision"], _ADAM),
     **dict.fromkeys(["nn.misc.param_bucket", "nn.misc.GradBucket", "nn.misc.ParamBucket"], _BUCKETS),
-    f"{ACTIVATIONS}.CheckpointFunction": "torch.utils.checkpoint.checkpoint",
-    f"{ACTIVATIONS}.ThreadLocalCheckpointingState": "is_checkpointing() and is_recomputing()",
+    **dict.fromkeys(["experimental.nn.OffloadModel", "experimental.nn.offload"], _OFFLOAD),
+    **dict.fromkeys(["experimental.nn.SyncBatchNorm", "experimental.nn.sync_batchnorm"], _SYNC_BATCHNORM),
+    f"{ACTIVATIONS}.CheckpointFunction": (
+        "torch.utils.checkpoint.checkpoint(use_reentrant=True), which takes no keyword arguments for the function"
+        " and does not set is_recomputing()"
+    ),
+    f"{ACTIVATIONS}.ThreadLocalCheckpointingState": (
+        "is_checkpointing(), is_recomputing() and is_checkpointing_disabled()"
+    ),
     f"{_PARALLEL}.random.CheckpointFunction": "that module's checkpoint()",
-    "optim.layerwise_gradient_scaler": "torch.amp.GradScaler",
-    "experimental.nn.data_parallel": "torch.distributed.optim.PostLocalSGDOptimizer",
-    "experimental.nn.OffloadModel": "fully_shard(offload_policy=CPUOffloadPolicy())",
-    "experimental.nn.offload": "fully_shard(offload_policy=CPUOffloadPolicy())",
-    "experimental.nn.SyncBatchNorm": "torch.nn.SyncBatchNorm",
-    "experimental": "torch.distributed, or a copy of the part that you use; torch has no direct equivalent",
+    "optim.layerwise_gradient_scaler": "torch.amp.GradScaler, which has one scale for all layers",
+    "experimental.nn.data_parallel": (
+        "torch.distributed.optim.PostLocalSGDOptimizer, which averages the weights but has no slow momentum"
+        " (0.5 by default in fairscale) and no gossip"
+    ),
+    "experimental": "a copy of the part that you use; torch has no direct equivalent",
 }
 
 MODULES = frozenset(DEFINED) | frozenset(REEXPORTED)

@@ -60,9 +60,9 @@ These options are accepted and have no effect. A value that would have mattered 
 
 ## Not provided
 
-Asking for one of these raises an `ImportError` that names the alternative.
+Asking for one of these raises an `ImportError` that names the alternative. None is a drop-in replacement.
 
-{table(["fairscale", "torch's nearest equivalent"], [[code(paths), text] for text, paths in lacking.items()])}
+{table(["fairscale", "Nearest equivalent, and its limits"], [[code(paths), text] for text, paths in lacking.items()])}
 """
 
 

@@ -7,9 +7,10 @@ NOT_PROVIDED = Kind(
     "not-provided",
     Severity.ACTION,
     "fs_compat does not have this name, so its import stays and fairscale must stay installed.",
-    "Move it to torch's nearest equivalent by hand, then run fs-migrate again.",
+    "Keep it, or port it by hand and run fs-migrate again. Mind the difference that the message names: few of torch's "
+    "equivalents give the same numbers.",
     "from fairscale.optim import Adam\noptimizer = Adam(model.parameters())",
-    "optimizer = torch.optim.Adam(model.parameters(), fused=True)",
+    "optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.0, fused=True)",
 )
 KEPT_TOGETHER = Kind(
     "FS102",
@@ -27,7 +28,7 @@ NOT_SELECTED = Kind(
     "file-not-selected",
     Severity.ACTION,
     "A file that this run may not change uses the same feature, and a feature is never migrated by halves.",
-    "Run fs-migrate on the whole project, without excluding this file.",
+    "Run fs-migrate on the whole project, without excluding this file. If it lies in a submodule, name that too.",
     "fs-migrate model.py",
     "fs-migrate .",
 )
