@@ -16,11 +16,12 @@ setup(
         "codemods": ["py.typed"],
         "codemods.verify": ["*.html", "*.css"],
     },
-    install_requires=["libcst>=1.4", "tomli; python_version < '3.11'"],
+    # torch needs numpy to send objects between ranks, and does not require it. fairscale did.
+    install_requires=["libcst>=1.4", "numpy", "packaging>=22", "pathspec>=1.1", "tomlkit>=0.13"],
     extras_require={
         "torch": ["torch>=2.8", "numpy"],
         "fairscale": ["fairscale==0.4.13"],
-        "test": ["pytest", "pytest-xdist", "safetensors"],
+        "test": ["hatchling", "pytest", "pytest-xdist", "safetensors"],
         "lint": ["mypy==2.5.0", "ruff==0.17.8"],
     },
     entry_points={"console_scripts": ["fs-migrate = codemods.cli:main"]},

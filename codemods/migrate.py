@@ -107,9 +107,8 @@ def _plan(paths: Sequence[Path], selection: Selection, settings: Settings, progr
     )
     rewritten = {change.path: change.new for batch in batches for change in batch.changes}
     dependency_changes, remarks = update_dependencies(selection, needs, settings.requirement, rewritten)
-    return Migration(
-        paths, settings, selection, [*findings, *remarks], batches, dependency_changes, analysis.needs_fairscale
-    )
+    findings += [remark for remark in remarks if remark not in findings]  # A broken setup.py is found twice.
+    return Migration(paths, settings, selection, findings, batches, dependency_changes, analysis.needs_fairscale)
 
 
 def apply(migration: Migration, progress: Progress | None = None) -> Migration:

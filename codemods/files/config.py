@@ -1,7 +1,6 @@
 """The `[tool.fs-migrate]` table of pyproject.toml."""
 
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +11,14 @@ from codemods.files.source import read_text
 _TABLE = re.compile(r"""(?m)^[ \t]*(\[[ \t]*)?(tool[ \t]*\.[ \t]*)?["']?fs[-_]migrate["']?[ \t]*[\].=]""")
 
 
-def load_toml(text: str) -> dict[str, Any]:
-    """Raises ValueError. The parser is imported late, as most runs have no use for it."""
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
+def load_toml(text: str) -> Any:
+    """tomlkit's document, whose values remember how they were spelled. Raises ValueError."""
+    import tomlkit  # Most runs have no use for it.
+
     try:
-        return tomllib.loads(text)
+        return tomlkit.parse(text)
+    except tomlkit.exceptions.TOMLKitError as error:
+        raise ValueError(str(error)) from None
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
@@ -32,13 +31,13 @@ def table_in(path: Path) -> dict[str, Any] | None:
         return None
     if not _TABLE.search(text):
         return None
-    tools = load_toml(text).get("tool")
+    tools = load_toml(text).unwrap().get("tool")
     if not isinstance(tools, dict):
         return None
     if "fs_migrate" in tools:
         raise ValueError("the table is spelled [tool.fs-migrate]")
     table = tools.get("fs-migrate")
-    if table is not None and not isinstance(table, dict):
+    if not isinstance(table, dict | None):
         raise ValueError("tool.fs-migrate must be a table")
     return table
 

@@ -1,13 +1,25 @@
-"""What git knows about a folder: the ignore files above it, and which ignored files it tracks all the same."""
+"""What git knows about a folder: its submodules, the ignore files above it, and ignored files that it tracks."""
 
 import os
+import re
 from pathlib import Path
 
 from codemods.files.patterns import Patterns
 
+_SUBMODULE_PATH = re.compile(rb"""(?im)^[ \t]*path[ \t]*=[ \t]*(?:"([^"]+)"|([^#;\r\n]+))""")
+
 
 def repository_of(folder: Path) -> Path | None:
     return next((parent for parent in (folder, *folder.parents) if os.path.lexists(parent / ".git")), None)
+
+
+def submodules_of(repository: Path) -> set[str]:
+    """The folders that .gitmodules lists, checked out or not. A source archive has that file too, and no git."""
+    try:
+        listed = _SUBMODULE_PATH.findall((repository / ".gitmodules").read_bytes())
+    except OSError:
+        return set()
+    return {str(repository / os.fsdecode(quoted or plain.strip())) for quoted, plain in listed}
 
 
 def inherited_ignores(folder: Path) -> list[Patterns]:

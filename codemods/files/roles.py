@@ -20,8 +20,10 @@ _ENVIRONMENTS = frozenset(
 _PYTHON_SUFFIXES = (".py", ".pyi", ".pyw", ".ipynb")
 _DEPENDENCIES = re.compile(
     r"(.*[-_.])?requirements?([-_.].*)?\.(txt|in)|requirements.*\.txt|pyproject\.toml|setup\.cfg"
-    r"|(.*[-_.])?(environment|conda|env)([-_.].*)?\.ya?ml"
+    r"|(.*[-_.])?(environment|conda|env)([-_.].*)?\.ya?ml|(.*[-_.])?(reqs|deps|dependencies)([-_.].*)?\.(txt|in)"
 )
+_IN_REQUIREMENTS_FOLDER = re.compile(r"/(requirements[^/]*|reqs|deps)/([^/]+/){0,2}[^/]+\.(txt|in)$")
+_MAX_JSON_BYTES = 1 << 20  # A larger file is data, not configuration.
 _OTHER = re.compile(
     r".*\.(sh|bash|zsh|bat|ps1|sbatch|slurm|ya?ml|toml|cfg|ini|lock|mk|def|gin|jsonnet|dockerfile|Dockerfile)"
     r"|(Dockerfile|Containerfile|Makefile|Pipfile|Jenkinsfile|constraints).*"
@@ -39,15 +41,15 @@ def role_of(path: str, name: str, *, named: bool = False) -> Role | None:
     """The role of a regular file. Only `named` files are opened in spite of an unknown suffix."""
     if name.endswith(_PYTHON_SUFFIXES):
         return Role.PYTHON
-    if _DEPENDENCIES.fullmatch(name):
-        return Role.DEPENDENCIES
-    if name.endswith((".txt", ".in")) and os.path.basename(os.path.dirname(path)).startswith("requirements"):
+    if _DEPENDENCIES.fullmatch(name) or _IN_REQUIREMENTS_FOLDER.search(path.replace(os.sep, "/")):
         return Role.DEPENDENCIES
     if _OTHER.fullmatch(name):
         return Role.OTHER
-    if "." in name and not named:
+    if "." in name and not named and not name.endswith(".json"):
         return None
     try:
+        if name.endswith(".json"):
+            return Role.OTHER if os.path.getsize(path) <= _MAX_JSON_BYTES else None
         with open(path, "rb", buffering=0) as file:
             start = file.read(200)
     except OSError:

@@ -28,6 +28,7 @@ class Selection:
     dependency_files: dict[Path, bool]  # Whether each may be rewritten.
     other_files: dict[Path, bool]  # Scripts and configuration, and whether each was requested.
     leftovers: list[Path]  # The journals and staged files of interrupted runs.
+    submodules: list[Path]  # Those that were not named. Their files are only read.
 
 
 def select(paths: Sequence[Path], exclude: Sequence[str]) -> Selection:
@@ -68,6 +69,7 @@ def select(paths: Sequence[Path], exclude: Sequence[str]) -> Selection:
         },
         other_files={path: wanted for path, (role, wanted) in files.items() if role is Role.OTHER},
         leftovers=sorted(map(Path, found.leftovers)),
+        submodules=sorted(map(Path, found.submodules)),
     )
 
 

@@ -6,6 +6,7 @@ import dataclasses
 import os
 import re
 import stat
+import tokenize
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -24,7 +25,6 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
 _LINE_END = re.compile(r"\r\n?|\n")
-_CODING_LINE = re.compile(rb"(?:[ \t\f]*(?:#[^\r\n]*)?(?:\r\n?|\n))??[ \t\f]*#[^\r\n]*?coding[:=][ \t]*([-\w.]+)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,26 +95,23 @@ def decode(path: Path, data: bytes, *, strict: bool = True) -> Decoded:
     Unless `strict`, undeclared bytes that are not UTF-8 are read as Latin-1, which writes them back unchanged.
     """
     mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
-    coding_line = None if mark else _CODING_LINE.match(data)
-    encoding = _codec_name(coding_line[1].decode()) if coding_line else _MARKS.get(mark, "utf-8")
-    if b"\0" in data and (not mark or encoding == "utf-8"):
+    encoding = _MARKS.get(mark, "utf-8")
+    if b"\0" in data and encoding == "utf-8":
         raise SourceError(about_file(codes.BINARY, path, "is a binary file: it holds null bytes"))
     try:
+        if not mark:
+            # tokenize refuses a first line that is not UTF-8, which Python itself accepts before a coding line.
+            lines = (line.decode("ascii", "replace").encode() for line in data.splitlines(keepends=True))
+            encoding, _ = tokenize.detect_encoding(lines.__next__)
         return Decoded(path, data, mark, encoding, data[len(mark) :].decode(encoding))
     except UnicodeDecodeError as error:
         if not strict and not mark:
             return Decoded(path, data, b"", "latin-1", data.decode("latin-1"))
         message = f"byte {error.object[error.start]:#04x} is not valid in the encoding {encoding}"
         line = len(error.object[: error.start + 1].splitlines())
-    except (LookupError, UnicodeError):
-        message, line = f"declares the unknown encoding {encoding}", 1
+    except (SyntaxError, LookupError, UnicodeError) as error:
+        message, line = f"its coding line is wrong: {error}", 1
     raise SourceError(about_file(codes.UNDECODABLE, path, message, line))
-
-
-def _codec_name(declared: str) -> str:
-    """Python accepts editors' suffixes, as in `utf-8-unix`, on these names."""
-    known = re.match(r"(utf-8|latin-1|iso-8859-1)(-|$)", declared.lower().replace("_", "-"))
-    return known[1] if known else declared
 
 
 def unify_line_ends(raw: str) -> str:

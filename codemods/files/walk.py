@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from codemods.files import roles
 from codemods.files.errors import about_file, cannot_read
-from codemods.files.ignored import inherited_ignores, tracked_although_ignored
+from codemods.files.ignored import inherited_ignores, repository_of, submodules_of, tracked_although_ignored
 from codemods.files.patterns import Patterns, leaves_out
 from codemods.files.roles import Role
 from codemods.report.catalog import files as codes
@@ -23,6 +23,7 @@ class Found:
     requested: set[str] = dataclasses.field(default_factory=set)
     links: dict[str, bool] = dataclasses.field(default_factory=dict)  # Whether each lies in a requested folder.
     leftovers: set[str] = dataclasses.field(default_factory=set)
+    submodules: set[str] = dataclasses.field(default_factory=set)  # Those that were not named.
     findings: list[Finding] = dataclasses.field(default_factory=list)
 
     def skip(self, path: str, what: str) -> None:
@@ -48,9 +49,15 @@ class Walk:
 
     def run(self) -> None:
         top, ignores = str(self._top), inherited_ignores(self._top)
+        self._add_submodules(repository_of(self._top) or self._top)
         pending = [_Visit(top, False, ignores, leaves_out(ignores, top, is_folder=True))]
         while pending:
             pending += reversed(self._visit(pending.pop()))
+
+    def _add_submodules(self, repository: Path) -> None:
+        for folder in submodules_of(repository) - self._given:
+            if self._top in Path(folder).parents:
+                self._found.submodules.add(folder)
 
     @functools.cached_property
     def _tracked(self) -> set[str]:
@@ -76,6 +83,11 @@ class Walk:
             requested = False
             if folder not in self._always_read:
                 entries = {name: entry for name, entry in entries.items() if entry.path in self._on_the_way}
+        elif requested and folder in self._found.submodules:
+            self._found.skip(folder, "a git submodule")
+            requested = False
+        if ".gitmodules" in entries:
+            self._add_submodules(Path(folder))
         if ".git" in entries:  # An outer repository's patterns end here.
             ignores = inherited_ignores(Path(folder))
         if ".gitignore" in entries and entries[".gitignore"].is_file(follow_symlinks=False):

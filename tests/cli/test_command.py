@@ -148,7 +148,7 @@ def test_a_folder_without_code_keeps_its_dependency(project, run):
 def test_a_setup_script_gets_both_its_import_and_its_requirement_changed(project, run):
     root = project({"setup.py": f"{IMPORT}setup(install_requires=['fairscale'])\n"})
     assert run(*COMPAT, "--requirement", REQUIREMENT, ".").code == 0
-    assert read_tree(root) == {"setup.py": MOVED + f"setup(install_requires=['{REQUIREMENT}'])\n".encode()}
+    assert read_tree(root) == {"setup.py": MOVED + f"setup(install_requires=['torch', '{REQUIREMENT}'])\n".encode()}
 
 
 @pytest.mark.parametrize("arguments", [["./verify"], ["verify/"], ["--", "verify"]], ids=" ".join)

@@ -4,7 +4,7 @@ from importlib import metadata
 import pytest
 
 from codemods.files.dependencies.requirement import Requirement, installed_from
-from codemods.files.dependencies.update import Needs, update_dependencies
+from codemods.files.dependencies.update import COMPAT_TORCH, Needs, update_dependencies
 from codemods.files.dependencies.versions import stay_below
 from codemods.files.selection import select
 from codemods.report.findings import Location
@@ -26,6 +26,7 @@ def update(tmp_path):
         selection = select([write_tree(tmp_path, files) / path for path in paths], [])
         changes, findings = update_dependencies(selection, needs, requirement, {})
         new = {change.path.relative_to(tmp_path).as_posix(): change.new for change in changes}
+        findings = [finding for finding in findings if finding.kind.name != "url-in-package"]  # See test_builds.py.
         return new, [(finding.kind.name, finding.location.path.name, finding.location.line) for finding in findings]
 
     return run
@@ -37,6 +38,16 @@ CASES = [
     ("requirements.txt", "torch{}", "\nFairScale[dev] >= 0.4", "", f"\n{NEW}"),
     ("requirements-gpu.in", "{}a\n", "fairscale ; os_name != 'nt'  # big\n", "", f"{NEW} ; os_name != 'nt'  # big\n"),
     ("requirements/extra.txt", "{}", "-e git+https://example.com/x/fairscale.git@a#egg=fairscale\n", "", f"{NEW}\n"),
+    ("requirements/train/gpu.txt", "{}", "fairscale>=0.4.5\n", "", f"{NEW}\n"),
+    ("deps/base.in", "{}", "fairscale\n", "", f"{NEW}\n"),
+    (
+        "pyproject.toml",
+        '[[tool.a]]\nb = ["fairscale"]\n[project]\n# "fairscale"\ndependencies = [{}]\n[[tool.a]]\n',
+        '"fairscale"',
+        "",
+        f'"{NEW}"',
+    ),
+    ("setup.py", "extras = {'fairscale': [{}]}\nextras['all'] = extras['fairscale']\n", "'fairscale'", "", f"'{NEW}'"),
     ("dev-requirements.txt", "-r a.txt\n{}", "git+https://example.com/x/fairscale\n", "", f"{NEW}\n"),
     ("requirements.txt", "{}b\n", "fairscale==1\n    # via\n    #   me\n", "", f"{NEW}\n    # via\n    #   me\n"),
     (
@@ -162,6 +173,18 @@ def test_without_a_source_nothing_is_written_and_each_try_is_named(update, tmp_p
         ("setup.py", "setup(install_requires='''\ntorch\nfairscale\n'''.split())\n"),
         ("setup.py", "setup(install_requires=[f'fairscale=={pin}'])\n"),
         ("pyproject.toml", "[tool.poetry.dependencies.fairscale]\nversion = '1'\n"),
+        ("pyproject.toml", "[tool.poetry.dependencies]\nfairscale.version = '1'\n"),
+        ("pyproject.toml", "[tool.poetry]\ndependencies = { a = '*', fairscale = '*' }\n"),
+        ("setup.py", "_deps = ['fairscale>0.3']\nextras['fairscale'] = [pinned['fairscale']]\n"),
+        ("setup.py", "_deps = ['fairscale>0.3']\nextras['all'] = pick(['a', 'fairscale'])\n"),
+        ("setup.py", "_deps = ['fairscale>0.3']\ngpu_deps = ['fairscale']\nx = [pinned[name] for name in gpu_deps]\n"),
+        ("setup.py", "required = ['fairscale']\nif windows:\n    required.remove('fairscale')\n"),
+        ("setup.py", "required = ['fairscale==1']\ncpu = [r for r in required if not r.startswith('fairscale')]\n"),
+        ("setup.py", "deps = {'fairscale': '>=0.4'}\n"),
+        ("setup.py", "deps = ['fairscale==0.4.13: gpu']\n"),
+        ("extra-requirements.txt", "fairscale==0.4.13: gpu\n"),
+        ("extra-requirements.txt", "fairscale:   gpu, devel\n"),
+        ("requirements.txt", "fairscale; gpu\n"),
         ("environment.yml", "dependencies: [python, fairscale]\n"),
         ("Dockerfile", "RUN pip install torch \\\n    fairscale\n"),
         ("setup.sh", "git clone https://example.com/x/fairscale.git\n"),
@@ -175,6 +198,68 @@ def test_forms_that_cannot_be_edited_are_reported(update, name, text):
     changes, findings = update({name: text}, NOTHING)
     assert changes == {}
     assert {finding[:2] for finding in findings} == {("installs-fairscale", name)}
+    changes, findings = update({name: text}, COMPAT)
+    assert changes == {}
+    assert {finding[0] for finding in findings} in ({"add-fs-compat"}, {"installs-fairscale"})
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("requirements.txt", "fairscale==0.4.13\n", "torch\nnumpy\n"),
+        ("requirements.txt", "torchvision\nfairscale\n", "torchvision\n"),
+        ("requirements.txt", "-r base-requirements.txt\nfairscale\n", "-r base-requirements.txt\nnumpy\n"),
+        ("environment.yml", "dependencies:\n  - fairscale\n", "dependencies:\n  - pytorch\n  - numpy\n"),
+        (
+            "setup.cfg",
+            "[options]\ninstall_requires =\n  numpy\n  fairscale\n",
+            "[options]\ninstall_requires =\n  numpy\n  torch\n",
+        ),
+        (
+            "setup.py",
+            "setup(install_requires=['numpy', 'fairscale'], extras_require={'dev': ['torch']})",
+            "setup(install_requires=['numpy', 'torch'], extras_require={'dev': ['torch']})",
+        ),
+        (
+            "setup.py",
+            "base = ['torch', 'numpy']\nsetup(install_requires=base, extras_require={'a': ['fairscale']})",
+            "base = ['torch', 'numpy']\nsetup(install_requires=base, extras_require={'a': []})",
+        ),
+        (
+            "pyproject.toml",
+            "[tool.poetry.dependencies]\nfairscale = '*'\n",
+            '[tool.poetry.dependencies]\ntorch = "*"\nnumpy = "*"\n',
+        ),
+    ],
+)
+def test_what_came_only_with_fairscale_takes_its_place(update, name, old, new):
+    files = {"train.py": "import numpy, torch\n", "base-requirements.txt": "torch\n", name: old}
+    assert update(files, NOTHING) == ({name: new.encode()}, [])
+
+
+def test_fs_compat_among_the_development_tools_does_not_serve_the_package(update):
+    frame = f'[project]\ndependencies = ["{{}}"]\n[dependency-groups]\ndev = ["{NEW}"]\n'
+    changes, _ = update({"pyproject.toml": frame.format("fairscale")}, COMPAT)
+    assert changes == {"pyproject.toml": frame.format(NEW).encode()}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("requirements.txt", "fairscale\ntorch==2.1.2\n"),
+        ("environment.yml", "dependencies:\n  - python=3.8\n  - fairscale\n"),
+        ("pyproject.toml", "[tool.poetry.dependencies]\npython = '^3.8'\nfairscale = '*'\n"),
+    ],
+)
+def test_pins_that_rule_out_fs_compat_are_reported(update, name, text):
+    assert update({name: text}, COMPAT)[1] == [("torch-too-old", name, 2)]
+    assert update({name: text.replace("2.1.2", "2.8.0").replace("3.8", "3.10")}, COMPAT)[1] == []
+
+
+def test_the_oldest_torch_is_that_of_the_runtime():
+    from fs_compat._torch.support import OLDEST
+
+    assert OLDEST == COMPAT_TORCH
 
 
 def test_hashed_requirements_lose_fairscale_but_cannot_take_a_git_url(update):
@@ -248,7 +333,9 @@ def test_pins_that_allow_a_release(versions):
     assert not stay_below(versions, (2, 6))
 
 
-@pytest.mark.parametrize("given", ["fs-compat", " FS_Compat[torch] ", "fs.compat; os_name=='a'", "", f"{NEW}\nother"])
+@pytest.mark.parametrize(
+    "given", ["fs-compat", " FS_Compat[torch] ", "fs.compat; os_name=='a'", "", f"{NEW}\nother", f"fs-compat {URL}"]
+)
 def test_a_bare_or_malformed_requirement_is_refused(given):
     with pytest.raises(ValueError, match="requirement"):
         Requirement(given)
@@ -257,7 +344,7 @@ def test_a_bare_or_malformed_requirement_is_refused(given):
 def test_a_url_gets_its_name_and_a_path_fits_only_some_formats(update):
     files = {"requirements.txt": "fairscale\n", "setup.py": "setup(install_requires=['fairscale'])\n"}
     assert update(files, COMPAT, URL)[0] == {
-        "requirements.txt": f"{URL}\n".encode(),
+        "requirements.txt": f"{NEW}\n".encode(),
         "setup.py": f"setup(install_requires=['{NEW}'])\n".encode(),
     }
     assert update(files, COMPAT, "./vendor/x") == (
@@ -278,6 +365,9 @@ def test_a_url_gets_its_name_and_a_path_fits_only_some_formats(update):
             "ssh://git@example.com/x@abc",
         ),
         ({"url": "file:///src/x", "dir_info": {}}, None),
+        ({"url": "file:///src/x", "vcs_info": {"vcs": "git", "commit_id": "abc"}}, None),
+        ({"url": "file://host/src/x", "vcs_info": {"vcs": "git", "commit_id": "abc"}}, None),
+        ({"url": "ssh://localhost/src/x", "vcs_info": {"vcs": "git", "commit_id": "abc"}}, None),
     ],
 )
 def test_the_git_url_of_the_installation_is_used_without_its_password(tmp_path, monkeypatch, origin, expected):

@@ -117,7 +117,7 @@ def test_gitignore_is_read_as_git_reads_it(tmp_path):
     patterns = [
         *("x.py", "/x.py", "a", "a/", "/b/", "b/c", "a/**", "**/b", "a/**/y.py", "*.py", "?.py", "[xz]*", "[!x].py"),
         *("x.py/", "x.py  ", "\\#x.py", "#x.py", "\\!y.py", "a\\ b", "*/x.py", "x**", "**", "*", "*/", "[a-c]", "["),
-        *("\\[a]", "[[:alpha:]].py", "**y.py", "a/*", "é.py", "/**/c/"),
+        *("\\[a]", "[[:alpha:]].py", "**y.py", "a/*", "é.py", "/**/c/", "a/**/", "**/", "**/*", "/*", "/", "a/*/"),
     ]
     root = write_tree(tmp_path, {folder + name: "" for folder in folders for name in names})
     git(root, "init", "-q")

@@ -5,10 +5,10 @@ import json
 import re
 from collections.abc import Callable
 
-from codemods.files.dependencies.requirement import Requirement, normalise
+from codemods.files.dependencies.requirement import Requirement, normalise, parse
 from codemods.files.text import Edit
 
-_NAMED = re.compile(r"\s*([A-Za-z0-9][\w.-]*)\s*(?:\[[^\]]*\])?\s*([<>=!~(@;].*|--hash.*)?", re.DOTALL)
+_OWN_SYNTAX = re.compile(r"\s*([A-Za-z0-9][\w.-]*)\s*(?:\[[^\]]*\])?\s*([<>=!~:|].*|$)")
 _LOCATED = re.compile(
     r"(?:/|egg=)(fairscale|fs[-_]compat)(?:\.git)?(?:-\d[^/\s]*|/archive/\S*)?/?(?=[@#&\[;\s]|$)", re.I
 )
@@ -16,30 +16,37 @@ _LOCATED = re.compile(
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """`spell` gives the text for `start:end` that names fs-compat instead, or None if this place cannot hold it."""
+    """`spell` gives the text that names another requirement in this place, or None if this place cannot hold it."""
 
     name: str
     versions: str
     start: int
     end: int
-    removal: list[Edit] | None
-    spell: Callable[[Requirement], str | None]
-    separator: str  # What stands between this entry and a new one that is put before it.
-    elsewhere: int | None = None  # Where `spell`'s text goes, if not in this entry's place.
+    removal: list[Edit] | None = None  # None if only a person can tell what an edit would break.
+    spell: Callable[[Requirement], str | None] = lambda _: None
+    separator: str = ""  # What stands between this entry and a new one that is put before it.
+    group: str = ""  # The extra or other list that it belongs to; empty if it is always installed.
+    elsewhere: int | None = None  # Where fs-compat goes, if not in this entry's place.
 
 
-def split(specifier: str) -> tuple[str, str, str]:
-    """A requirement's normalised name (empty if it has none), its versions and its environment marker."""
+def requirement_entry(
+    specifier: str, span: tuple[int, int], removal: Edit, write: Callable[[Requirement], str | None], separator: str
+) -> Entry:
+    """An entry in pip's syntax. What `write` puts in its place gets its environment marker."""
+    specifier = re.sub(r"\s--\w.*", "", specifier)  # pip's options for one requirement, such as hashes.
     body, _, marker = specifier.partition(";")
-    if named := _NAMED.fullmatch(body):
-        return normalise(named[1]), named[2] or "", marker.strip()
-    located = _LOCATED.search(body)
-    return normalise(located[1]) if located else "", "", marker.strip()
 
+    def spell(new: Requirement) -> str | None:
+        # After a URL, the semicolon needs a space before it.
+        return write(Requirement(f"{new.line} ; {marker.strip()}") if marker and ";" not in new.line else new)
 
-def with_marker(specifier: str | None, marker: str) -> str | None:
-    """After a URL, the semicolon needs a space before it."""
-    return f"{specifier} ; {marker}" if specifier and marker and ";" not in specifier else specifier
+    removals = [removal] if not marker or parse(f"name;{marker}") else None
+    if parsed := parse(specifier):
+        return Entry(normalise(parsed.name), str(parsed.specifier), *span, removals, spell, separator)
+    if located := _LOCATED.search(body):
+        return Entry(normalise(located[1]), "", *span, removals, spell, separator)
+    own = _OWN_SYNTAX.match(body)  # Such as `fairscale: gpu`, which some code of the project's takes apart.
+    return Entry(normalise(own[1]), own[2], *span) if own else Entry("", "", *span)
 
 
 def quoted(value: str | None, quote: str) -> str | None:
@@ -66,9 +73,8 @@ def remove_lines(text: str, start: int, end: int) -> Edit:
     return Edit(line_start(text, start), min(line_end(text, end) + 1, len(text)), "")
 
 
-def string_item(text: str, start: int, end: int, value: str) -> Entry:
+def string_item(text: str, start: int, end: int, value: str, group: str) -> Entry:
     """The string literal at `start:end`, an item of a bracketed list in Python or TOML."""
-    name, versions, marker = split(value)
     before, after = text[line_start(text, start) : start], text[end : line_end(text, end)]
     comma = re.compile(r"\s*,[ \t]*").match(text, end)
     if not before.strip() and re.fullmatch(r"\s*,?\s*(#.*)?", after):
@@ -81,6 +87,5 @@ def string_item(text: str, start: int, end: int, value: str) -> Entry:
         removal = Edit(start, comma.end() if comma else end, "")
     quote = "'" if text[end - 1] == "'" else '"'
     separator = ", " if before.strip() else f",\n{before}"
-    return Entry(
-        name, versions, start, end, [removal], lambda new: quoted(with_marker(new.standard, marker), quote), separator
-    )
+    entry = requirement_entry(value, (start, end), removal, lambda new: quoted(new.standard, quote), separator)
+    return dataclasses.replace(entry, group=group)

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
-from codemods.files.dependencies.entries import Entry, line_start, quoted, remove_lines, split, with_marker
+from codemods.files.dependencies.entries import Entry, quoted, remove_lines, requirement_entry
 from codemods.files.dependencies.requirement import Requirement, normalise
 from codemods.files.text import Edit
 
@@ -13,6 +13,7 @@ _VIA_COMMENTS = re.compile(r"[^\n]*\n[ \t]+# via\b[^\n]*(\n[ \t]+#  [^\n]*)*")
 _CFG_KEYS = {"install_requires", "setup_requires", "tests_require"}
 _YAML_ITEM = re.compile(r"""-[ \t]+(["']?)(.*)\1""")
 _CONDA = re.compile(r"(?:[\w./-]+::)?([\w.-]+)\s*(.*)")
+_CONDA_NAMES = {"torch": "pytorch", "numpy": "numpy"}
 
 
 def requirements_file(text: str) -> Iterator[Entry]:
@@ -20,14 +21,12 @@ def requirements_file(text: str) -> Iterator[Entry]:
     for line in _LOGICAL_LINE.finditer(text):
         if line[2].startswith("-") and not line[2].startswith(("-e", "--editable")):
             continue
-        name, versions, marker = split(line[2].replace("\\\n", " "))
         via = _VIA_COMMENTS.match(text, line.end())
         removal = remove_lines(text, line.start(), (via or line).end())
-
-        def spell(new: Requirement, marker: str = marker) -> str | None:
-            return None if is_hashed else with_marker(new.line, marker)
-
-        yield Entry(name, versions, *line.span(2), [removal], spell, f"\n{line[1]}")
+        specifier = line[2].replace("\\\n", " ")
+        yield requirement_entry(
+            specifier, line.span(2), removal, lambda new: None if is_hashed else new.line, f"\n{line[1]}"
+        )
 
 
 def setup_cfg(text: str) -> Iterator[Entry]:
@@ -47,30 +46,28 @@ def setup_cfg(text: str) -> Iterator[Entry]:
             start += assignment.end() if assignment else 0
         if start == end or not (section == "options.extras_require" or (section == "options" and key in _CFG_KEYS)):
             continue
-        name, versions, marker = split(text[start:end])
         if is_continuation:
-            removal = remove_lines(text, start, end)
-        elif marker:  # On the key's own line, a semicolon may divide a list instead.
-            yield from _semicolon_list(text, start, end)
-            continue
+            removal, separator = remove_lines(text, start, end), f"\n{line[1]}"
         else:
-            removal = Edit(len(text[:start].rstrip(" \t")), end, "")
+            removal, separator = Edit(len(text[:start].rstrip(" \t")), end, ""), f"\n{line[1]}    "
+        if is_continuation or ";" not in text[start:end]:
+            entries = [requirement_entry(text[start:end], (start, end), removal, _cfg_value, separator)]
+        else:  # On the key's own line, a semicolon may divide a list instead of starting a marker.
+            entries = list(_semicolon_list(text, start, end))
+        for entry in entries:
+            yield dataclasses.replace(entry, group="" if key == "install_requires" else key)
 
-        def spell(new: Requirement, marker: str = marker) -> str | None:
-            return with_marker(new.standard, marker)
 
-        yield Entry(
-            name, versions, start, end, [removal], spell, f"\n{line[1] if is_continuation else line[1] + '    '}"
-        )
+def _cfg_value(new: Requirement) -> str | None:
+    return new.standard and new.standard.replace("%", "%%")
 
 
 def _semicolon_list(text: str, start: int, end: int) -> Iterator[Entry]:
     has_marker = re.search("""["']""", text[start:end])
     for item in re.compile(r"([^;\s](?:[^;]*[^;\s])?)(\s*;\s*)?").finditer(text, start, end):
-        name, versions, _ = split(item[1])
         first = item.start() if item[2] else start + len(text[start : item.start()].rstrip("; \t"))
-        removal = None if has_marker else [Edit(first, item.end(), "")]
-        yield Entry(name, versions, *item.span(1), removal, lambda new: None if has_marker else new.standard, "; ")
+        entry = requirement_entry(item[1], item.span(1), Edit(first, item.end(), ""), _cfg_value, "; ")
+        yield dataclasses.replace(entry, removal=None) if has_marker else entry
 
 
 def conda_environment(text: str) -> Iterator[Entry]:
@@ -87,7 +84,7 @@ def conda_environment(text: str) -> Iterator[Entry]:
             (pip if pip_header and len(line[1]) > len(pip_header[1]) else conda).append(line)
     for line in pip:
         entry = _yaml_entry(text, line)
-        if pip_header and len(pip) == 1:  # conda fails on an empty `pip:`.
+        if pip_header and len(pip) == 1 and entry.removal:  # conda fails on an empty `pip:`.
             entry = dataclasses.replace(
                 entry, removal=[remove_lines(text, *each.span()) for each in (pip_header, line)]
             )
@@ -100,28 +97,24 @@ def conda_environment(text: str) -> Iterator[Entry]:
 
         # fs-compat is no conda package, so it goes into the `pip:` list, of which conda reads only one.
         def spell(new: Requirement, indent: str = line[1]) -> str | None:
+            if new.line in _CONDA_NAMES:
+                return _CONDA_NAMES[new.line]
             item = f"- {_yaml_scalar(new.line, '')}"
             return f"{pip[0][1]}{item}\n" if pip else None if pip_header else f"pip:\n{indent}    {item}"
 
         elsewhere = pip[0].start() if pip else None
-        yield dataclasses.replace(
-            entry, name=normalise(package[1]), versions=package[2], spell=spell, elsewhere=elsewhere
-        )
+        span, removal = (entry.start, entry.end), [remove_lines(text, *line.span())]
+        separator = f"\n{text[line.start() : entry.start]}"
+        yield Entry(normalise(package[1]), package[2], *span, removal, spell, separator, elsewhere=elsewhere)
 
 
 def _yaml_entry(text: str, line: re.Match[str]) -> Entry:
     item = _YAML_ITEM.fullmatch(text, *line.span(2))
     assert item is not None
-    name, versions, marker = split(item[2])
-    start = item.start(1)
-    return Entry(
-        name,
-        versions,
-        start,
-        item.end(),
-        [remove_lines(text, *line.span())],
-        lambda new: _yaml_scalar(with_marker(new.line, marker) or "", item[1]),
-        f"\n{text[line_start(text, start) : start]}",
+    start, removal = item.start(1), remove_lines(text, *line.span())
+    separator = f"\n{text[line.start() : start]}"
+    return requirement_entry(
+        item[2], (start, item.end()), removal, lambda new: _yaml_scalar(new.line, item[1]), separator
     )
 
 

@@ -19,6 +19,11 @@ from codemods.report.findings import Location
 
 # fairscale as an item in a layout that no reader knows, such as a YAML list in brackets.
 _STRAY = re.compile(r"""(?im)^[^#\n]*?[\[,]\s*["']?(fairscale)\s*["'<>=~,\]]""")
+# Common packages that install torch or numpy with them.
+_SUPPLIERS = {
+    "torch": ("pytorch", "torchvision", "torchaudio", "lightning", "pytorch-lightning"),
+    "numpy": ("torchvision", "transformers", "scipy", "pandas", "matplotlib", "scikit-learn"),
+}
 
 
 class Manifest:
@@ -37,32 +42,44 @@ class Manifest:
     def locate(self, entry: Entry) -> Location:
         return self.source.locate_offset(entry.start)
 
-    def declares(self, requirement: Requirement | None) -> bool:
-        if requirement and (self.named(requirement.name) or requirement.line in self.source.text):
+    @property
+    def includes_others(self) -> bool:
+        return bool(re.search(r"(?m)^[ \t-]*(-r|--requirement)\b", self.source.text))
+
+    def supplies(self, name: str, group: str = "") -> bool:
+        """Whether installing `group` installs the package."""
+        return any(entry.group in ("", group) for entry in self.named(name, *_SUPPLIERS.get(name, ())))
+
+    def declares(self, compat: Requirement | None, group: str | None = None) -> bool:
+        """Whether fs-compat is installed with `group`, or without one, with any."""
+        if compat and not compat.standard and compat.line in self.source.text:
             return True
-        return bool(self.named("fs-compat"))
+        entries = self.named("fs-compat", compat.name if compat else "fs-compat")
+        return any(group is None or entry.group in ("", group) for entry in entries)
 
-    def without_fairscale(self) -> bytes | None:
-        """None if any entry is beyond us: the others may then depend on it."""
-        removals = [entry.removal for entry in self.named("fairscale")]
-        if None in removals:
-            return None
-        return self._render([edit for removal in removals for edit in removal or []])
-
-    def with_compat(self, requirement: Requirement, *, keep_fairscale: bool) -> bytes | None:
+    def edited(
+        self, compat: Requirement | None, orphans: Sequence[str], settings: Sequence[Edit], *, keep_fairscale: bool
+    ) -> bytes | None:
+        """The file with these beside fairscale or in its place. None if any entry is beyond us: others may need it."""
         edits = []
         for entry in self.named("fairscale"):
-            spelled = entry.spell(requirement)
-            if spelled is None:
+            if entry.removal is None:
                 return None
-            if entry.elsewhere is not None:
-                edits.append(Edit(entry.elsewhere, entry.elsewhere, spelled))
-                edits += [] if keep_fairscale else entry.removal or []
-            elif keep_fairscale:
-                edits.append(Edit(entry.start, entry.start, spelled + entry.separator))
-            else:
-                edits.append(Edit(entry.start, entry.end, spelled))
-        return self._render(edits)
+            wanted = [Requirement(name) for name in orphans if not self.supplies(name, entry.group)]
+            if compat and not self.declares(compat, entry.group):
+                wanted.append(compat)
+            texts = []
+            for requirement in wanted:
+                if (text := entry.spell(requirement)) is None:
+                    return None
+                if requirement is compat and entry.elsewhere is not None:
+                    edits.append(Edit(entry.elsewhere, entry.elsewhere, text))
+                elif text:
+                    texts.append(text)
+            if keep_fairscale:
+                texts.append(self.source.text[entry.start : entry.end])
+            edits += [Edit(entry.start, entry.end, entry.separator.join(texts))] if texts else entry.removal
+        return self._render([*edits, *settings])
 
     def _is_ignored(self, entry: Entry) -> bool:
         end = self.source.text.find("\n", entry.end)
@@ -108,6 +125,6 @@ def _entries(source: Source) -> list[Entry]:
         except ValueError as error:
             raise SourceError(about_file(codes.SYNTAX_ERROR, source.path, f"is not valid TOML: {error}")) from None
     if suffix in (".yml", ".yaml"):
-        strays = [Entry("fairscale", "", *match.span(1), None, lambda _: None, "") for match in _STRAY.finditer(text)]
+        strays = [Entry("fairscale", "", *match.span(1)) for match in _STRAY.finditer(text)]
         return [*line_formats.conda_environment(text), *strays]
     return list(line_formats.requirements_file(text))

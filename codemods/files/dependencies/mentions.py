@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from codemods.files.dependencies.versions import stay_below
@@ -21,11 +21,6 @@ _PACKAGE = re.compile(r"(?<![\w.-])fairscale(\.git)?(?![\w-]|\.\w|::|/(?!archive
 _INSTALLS = re.compile(r"\b(install|add|clone|wheel)\b")
 _TORCH_PIN = re.compile(r"(?<![\w./-])(?:py)?torch((?:[=<>~]=?\d[\w.*+]*,?)+)|pytorch/pytorch:(\d+\.\d+)")
 _COMMENT = re.compile(r"(^|\s)(#|//\s).*")
-_OPTIONS_OF_LIBRARIES = {
-    "pytorch_lightning": r"(?<![\w-])(ddp_(fully_)?sharded\w*|DDP(Spawn|Fully)?Sharded(Strategy|Plugin))\b",
-    "transformers": r"""--sharded_ddp\b|(?<![\w.])sharded_ddp["']?\s*[=:]\s*["'\[]*(True|true|simple|zero_dp)""",
-    "fairseq": r"""ddp[-_]backend["']?[ =:,]+["']?fully_sharded""",
-}
 
 
 @dataclasses.dataclass
@@ -55,35 +50,27 @@ def find_mentions(selection: Selection, minimum_torch: tuple[int, int] | None) -
     return found
 
 
-def library_options(selection: Selection) -> Iterator[Finding]:
-    """Options that make a library import fairscale, unless the project is that library."""
-    python = [*selection.requested, *selection.context]
-    own = {path.parent.name for path in python if path.name == "__init__.py"}
-    options = {library: re.compile(option) for library, option in _OPTIONS_OF_LIBRARIES.items() if library not in own}
-    for path in (*python, *selection.other_files):
-        if not (
-            mentions(path, ["_sharded", "sharded_ddp", "ShardedStrategy", "ShardedPlugin"]) and (source := _read(path))
-        ):
-            continue
-        is_python = path not in selection.other_files
-        for library, option in options.items():
-            # In Python these words may as well be the project's own, so the file must name the library too.
-            if is_python and library.removeprefix("pytorch_") not in source.text:
-                continue
+def search(paths: Iterable[Path], words: Sequence[str], pattern: str) -> Iterator[tuple[Location, re.Match[str]]]:
+    """The lines that match outside comments, in the files that hold one of the words."""
+    for path in paths:
+        if mentions(path, words) and (source := _read(path)):
             for place, code in _lines(source, magics_only=False):
-                if match := option.search(code):
-                    message = f"this option makes {library} import fairscale"
-                    yield Finding(codes.USED_BY_LIBRARY, _at(place, match), message)
+                if match := re.search(pattern, code):
+                    yield _at(place, match), match
 
 
 def _scan(source: Source, minimum_torch: tuple[int, int] | None, found: Mentions) -> None:
     is_config = source.path.suffix in (".toml", ".cfg", ".ini")  # Linters' settings name modules, too.
     is_list = source.path.name.startswith(("Pipfile", "constraints")) or source.path.name == "tox.ini"
     is_list = is_list or bool(re.search(r"(?m)^(dependencies|requirements):", source.text))
+    is_json = source.path.suffix == ".json"  # Often a log or a report, so only a value that is a module counts.
     command = ""
     for place, code in _lines(source, magics_only=True):
         command = f"{command} {code}" if command.rstrip().endswith("\\") else code
-        if (module := _MODULE.search(code)) and not is_config:
+        module = _MODULE.search(code)
+        if is_json and not (module and f'"{module[0]}"' in code):
+            continue
+        if module and not is_config:
             message = f"`{module[0]}` is outside Python code, so it was not rewritten"
             found.uses.append(Finding(codes.NAMED_OUTSIDE_PYTHON, _at(place, module), message))
         elif package := _PACKAGE.search(code):

@@ -1,5 +1,6 @@
 """Dependencies in pyproject.toml: lists of requirements, and the tables of Poetry and its like."""
 
+import contextlib
 import dataclasses
 import json
 import re
@@ -10,88 +11,76 @@ from codemods.files.config import load_toml
 from codemods.files.dependencies.entries import Entry, line_start, remove_lines, string_item
 from codemods.files.dependencies.requirement import Requirement, normalise
 
-_STRING = r'''"""(?:\\.|[^\\])*?"{3,5}|\'\'\'.*?\'{3,5}|"(?:\\.|[^\\"\n])*"|'[^'\n]*\''''
-_TOKEN = re.compile(rf"""#[^\n]*|{_STRING}|[^\s"'#=,.\[\]{{}}]+|\S|\n""", re.DOTALL)
+Route = tuple[str | int, ...]
+
 _LISTS = re.compile(
     r"project\.(dependencies|optional-dependencies\..+)|dependency-groups\..+|build-system\.requires"
     r"|tool\.(?!fs-migrate).*\b(dependencies|requires|deps)(\..+)?"
 )
 _TABLES = re.compile(r"tool\.(poetry|pixi)\.(.+\.)?(dev-|pypi-)?dependencies")
+_ALWAYS_INSTALLED = re.compile(r"(project|tool\.poetry|tool\.pixi)\.(pypi-)?dependencies")
 
 
 def pyproject(text: str) -> Iterator[Entry]:
-    """Raises ValueError for invalid TOML, so that the scan below meets only valid statements."""
-    document = load_toml(text)
-    table: list[str] = []
-    for tokens in _statements(text):
-        words = [token[0] for token in tokens]
-        if words[0] == "[":
-            table = _keys(words)
-            if _TABLES.fullmatch(".".join(table[:-1])):  # A dependency with a table of its own.
-                yield Entry(normalise(table[-1]), "", tokens[0].start(), tokens[-1].end(), None, lambda _: None, "")
-            continue
-        equals = words.index("=")
-        route = [*table, *_keys(words[:equals])]
-        if _TABLES.fullmatch(".".join(route[:-1])) and words[equals + 1] != "[":
-            value: Any = document
+    """Raises ValueError for invalid TOML."""
+    return _entries(text, (), load_toml(text))
+
+
+def _entries(text: str, route: Route, container: Any) -> Iterator[Entry]:
+    place = ".".join(map(str, route))
+    group = "" if _ALWAYS_INSTALLED.fullmatch(place) else place
+    for key, value in container.items() if isinstance(container, dict) else enumerate(container):
+        inner = (*route, key)
+        if isinstance(key, str) and _TABLES.fullmatch(place):
+            yield dataclasses.replace(_keyed(text, inner, value), group=group)
+        elif (
+            place == "tool.uv.sources" and normalise(str(key)) == "fairscale"
+        ):  # It goes with the entry that it serves.
+            yield dataclasses.replace(_keyed(text, inner, value), spell=lambda _: "")
+        elif isinstance(value, dict | list):
+            yield from _entries(text, inner, value)
+        elif isinstance(key, int) and isinstance(value, str):
+            is_poetry_extra = place.startswith("tool.poetry.extras.")  # These refer to dependencies by name alone.
+            if (is_poetry_extra or _LISTS.fullmatch(place)) and (found := _find(text, inner, value)):
+                entry = string_item(text, *found.span(), str(value), "" if is_poetry_extra else group)
+                yield dataclasses.replace(entry, spell=lambda new: json.dumps(new.name)) if is_poetry_extra else entry
+
+
+def _find(text: str, route: Route, value: Any, before: str = "") -> re.Match[str] | None:
+    """tomlkit keeps a value's spelling but not its place. Among equal spellings, try which one holds this value."""
+    matches = list(re.finditer(f"{before}(?P<value>{re.escape(value.as_string())})", text))
+    if len(matches) == 1:
+        return matches[0]
+    for match in matches:
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            changed = load_toml(f"{text[: match.start('value')]}0{text[match.end() :]}")
             for key in route:
-                value = value[key]
-            yield _keyed(text, tokens, route, value)
-        elif route[:3] == ["tool", "uv", "sources"] and len(route) == 4:  # Where a listed dependency comes from.
-            span = tokens[0].start(), tokens[-1].end()
-            yield Entry(
-                normalise(route[3]), "", *span, [remove_lines(text, *span)], lambda _: "", "", elsewhere=span[0]
-            )
-        elif route[:3] == ["tool", "poetry", "extras"]:  # These refer to dependencies by name alone.
-            for entry in _list_items(text, tokens[equals + 1 :]):
-                yield dataclasses.replace(entry, spell=lambda new: json.dumps(new.name))
-        elif _LISTS.fullmatch(".".join(route)):
-            yield from _list_items(text, tokens[equals + 1 :])
+                changed = changed[key]
+            if changed == 0:
+                return match
+    return None
 
 
-def _statements(text: str) -> Iterator[list[re.Match[str]]]:
-    tokens: list[re.Match[str]] = []
-    depth = 0
-    for token in _TOKEN.finditer(f"{text}\n"):
-        depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
-        if token[0] == "\n" and tokens and not depth:
-            yield tokens
-            tokens = []
-        elif token[0][0] not in "#\n":
-            tokens.append(token)
-
-
-def _keys(words: list[str]) -> list[str]:
-    return [_string(word) if word[0] in "\"'" else word for word in words if word not in ("[", "]", ".")]
-
-
-def _string(literal: str) -> str:
-    return str(load_toml(f"value = {literal}")["value"])
-
-
-def _list_items(text: str, tokens: list[re.Match[str]]) -> Iterator[Entry]:
-    brackets = []
-    for token in tokens:
-        if token[0] in ("[", "{"):
-            brackets.append(token[0])
-        elif token[0] in ("]", "}"):
-            brackets.pop()
-        elif token[0][0] in "\"'" and brackets[-1:] == ["["]:
-            yield string_item(text, *token.span(), _string(token[0]))
-
-
-def _keyed(text: str, tokens: list[re.Match[str]], route: list[str], value: Any) -> Entry:
-    """`name = "version"` or `name = { version = ..., optional = true }`."""
+def _keyed(text: str, route: Route, value: Any) -> Entry:
+    """`name = "version"` or `name = { version = ..., optional = true }`, on lines of its own."""
+    name = str(route[-1])
     fields = value if isinstance(value, dict) else {"version": value}
-    start, end = tokens[0].start(), tokens[-1].end()
+    versions = str(fields.get("version", ""))
+    key = rf"""(?m)^[ \t]*["']?{re.escape(name)}["']?[ \t]*=[ \t]*"""
+    found = _find(text, route, value, key) if hasattr(value, "as_string") else None
+    if not found:  # A table of its own, or dotted keys.
+        start = max(text.find(f".{name}]") + 1, 0) or max(text.find(name), 0)
+        return Entry(normalise(name), versions, start, start + len(name))
 
     def spell(new: Requirement) -> str | None:
-        if new.poetry_fields is None or route[1] != "poetry" or tokens[1][0] != "=":
+        if new.poetry_fields is None or route[1] != "poetry" or isinstance(value, list):
             return None
         kept = {key: fields[key] for key in ("optional", "markers", "platform", "python") if key in fields}
-        pairs = ", ".join(f"{key} = {json.dumps(item)}" for key, item in {**new.poetry_fields, **kept}.items())
+        if list(new.poetry_fields | kept) == ["version"]:
+            return f"{new.name} = {json.dumps(new.poetry_fields['version'])}"
+        pairs = ", ".join(f"{key} = {json.dumps(item)}" for key, item in (new.poetry_fields | kept).items())
         return f"{new.name} = {{ {pairs} }}"
 
+    start, end = found.end() - len(found[0].lstrip()), found.end()
     indent = text[line_start(text, start) : start]
-    versions = str(fields.get("version", ""))
-    return Entry(normalise(route[-1]), versions, start, end, [remove_lines(text, start, end)], spell, f"\n{indent}")
+    return Entry(normalise(name), versions, start, end, [remove_lines(text, start, end)], spell, f"\n{indent}")

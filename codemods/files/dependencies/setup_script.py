@@ -11,31 +11,62 @@ from codemods.files.source import Source
 from codemods.files.text import Edit
 
 _LISTS_DEPENDENCIES = re.compile(r"req|dep(s|end)|extra", re.IGNORECASE)
-_METADATA = {"name", "keywords", "packages", "description", "py_modules", "exclude", "include"}
+_METADATA = {"name", "keywords", "packages", "description", "py_modules", "exclude", "include", "url", "project_urls"}
 
 
 def setup_script(source: Source) -> Iterator[Entry]:
     tree = source.parse()
     parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
-    holders = _holders(tree, parents)
+    holders = _holders(tree, parents, _LISTS_DEPENDENCIES)
+    always_installed = {"install_requires", *_holders(tree, parents, re.compile("install_requires"))}
+    extras = [node for node in parents if _names_an_extra(node, parents[node])]
+    tables_of_extras: set[str] = set()
+    for node in extras:
+        tables_of_extras.update(_labels(node, parents))
+    # With `versions[name]` in the file, a name in a list may be a key.
+    has_lookup = any(isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Name) for node in parents)
     for node, parent in parents.items():
-        if not (isinstance(node, ast.Constant) and isinstance(node.value, str)):
+        if not (isinstance(node, ast.Constant) and isinstance(node.value, str)) or node in extras:
             continue
         labels = set(_labels(node, parents))
-        if labels & _METADATA or not any(label in holders or _LISTS_DEPENDENCIES.search(label) for label in labels):
+        if {label.lower() for label in labels} & _METADATA:
             continue
-        if isinstance(parent, ast.Subscript | ast.Compare) or (isinstance(parent, ast.Dict) and node in parent.keys):
-            continue  # The name of an extra.
-        entry = string_item(source.text, *_span(source, node), node.value)
-        if "\n" in node.value.strip():  # A whole requirements file in one string.
+        if isinstance(parent, ast.Subscript) and tables_of_extras.intersection(_names(parent.value)):
+            continue
+        group = "" if labels & always_installed else f"list {id(parent)}"
+        entry = string_item(source.text, *_span(source, node), node.value, group)
+        fixed = dataclasses.replace(entry, removal=None)
+        if not any(label in holders or _LISTS_DEPENDENCIES.search(label) for label in labels):
+            if entry.name == "fairscale":  # Code that looks for the entry, as in `listed.remove("fairscale")`.
+                yield fixed
+        elif "\n" in node.value.strip():  # A whole requirements file in one string.
             for listed in requirements_file(node.value):
-                yield dataclasses.replace(listed, start=entry.start, end=entry.end, removal=None, spell=lambda _: None)
-        elif isinstance(parent, ast.Tuple) and len(parent.elts) <= 2:
+                yield dataclasses.replace(fixed, name=listed.name, versions=listed.versions)
+        elif (has_lookup and node.value == "fairscale") or not _is_plain_list(parent, parents):
+            yield fixed
+        elif isinstance(parent, ast.Tuple) and len(parent.elts) <= 2 and entry.removal:
             yield dataclasses.replace(entry, removal=_shorten_tuple(source, parent, node, entry))
-        elif isinstance(parent, ast.List | ast.Tuple) or (isinstance(parent, ast.Set) and len(parent.elts) > 1):
+        else:
             yield entry
-        else:  # An argument, or part of a computed string: only a person can tell what else depends on it.
-            yield dataclasses.replace(entry, removal=None, spell=lambda _: None)
+
+
+def _names_an_extra(node: ast.AST, parent: ast.AST) -> bool:
+    """`{"fairscale": [...]}` or `extras["fairscale"] = ...`, but not `{"fairscale": ">=0.4"}`."""
+    if not (isinstance(node, ast.Constant) and node.value == "fairscale"):
+        return False
+    if isinstance(parent, ast.Dict) and node in parent.keys:
+        return not isinstance(parent.values[parent.keys.index(node)], ast.Constant)
+    return isinstance(parent, ast.Subscript) and isinstance(parent.ctx, ast.Store)
+
+
+def _is_plain_list(node: ast.AST, parents: dict[ast.AST, ast.AST]) -> bool:
+    """Whether its items are taken as they stand, and not compared or given to a function of the project's own."""
+    if not (isinstance(node, ast.List | ast.Tuple) or (isinstance(node, ast.Set) and len(node.elts) > 1)):
+        return False
+    user = parents[node]
+    if isinstance(user, ast.Call):
+        return ast.unparse(user.func).rpartition(".")[2] in ("extend", "update", "list", "sorted", "set")
+    return not isinstance(user, ast.Compare | ast.comprehension | ast.For)
 
 
 def _labels(node: ast.AST, parents: dict[ast.AST, ast.AST]) -> Iterator[str]:
@@ -65,14 +96,14 @@ def _names(node: ast.AST) -> Iterator[str]:
     return (part.id for part in ast.walk(node) if isinstance(part, ast.Name))
 
 
-def _holders(tree: ast.Module, parents: dict[ast.AST, ast.AST]) -> set[str]:
+def _holders(tree: ast.Module, parents: dict[ast.AST, ast.AST], keyword: re.Pattern[str]) -> set[str]:
     """Variables of any name that are passed as dependencies, as in `install_requires=base + training`."""
     return {
         node.id
         for node in ast.walk(tree)
         if isinstance(node, ast.Name)
         and isinstance(node.ctx, ast.Load)
-        and any(_LISTS_DEPENDENCIES.search(label) for label in _labels(node, parents))
+        and any(keyword.search(label) for label in _labels(node, parents))
     }
 
 

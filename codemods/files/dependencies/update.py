@@ -5,16 +5,20 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from codemods.files.dependencies import builds
+from codemods.files.dependencies.libraries import calls_install, launches_with_alias, library_uses
 from codemods.files.dependencies.manifest import Manifest
-from codemods.files.dependencies.mentions import find_mentions, library_options
+from codemods.files.dependencies.mentions import find_mentions, search
 from codemods.files.dependencies.requirement import Requirement, installed_from
-from codemods.files.dependencies.versions import stay_below
+from codemods.files.dependencies.versions import start_from, stay_below
 from codemods.files.errors import SourceError, about_file
 from codemods.files.selection import Selection
 from codemods.files.text import mentions
 from codemods.files.writing import Change
 from codemods.report.catalog import files as codes
 from codemods.report.findings import Finding, Location
+
+COMPAT_TORCH, COMPAT_PYTHON = (2, 8), (3, 10)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,27 +35,34 @@ def update_dependencies(
     selection: Selection, needs: Needs, given: str | None, rewritten: Mapping[Path, bytes]
 ) -> tuple[list[Change], list[Finding]]:
     """`given` is how to name fs-compat. `rewritten` holds the new code, among which may be a setup.py."""
+    is_aliased = launches_with_alias(selection) or (needs.compat and calls_install(selection))
+    if needs.compat or is_aliased:
+        minimum = max(needs.minimum_torch or COMPAT_TORCH, COMPAT_TORCH)
+        needs = dataclasses.replace(needs, compat=True, minimum_torch=minimum)
     manifests, findings = _read_manifests(selection, needs, rewritten)
     listing = [manifest for manifest in manifests if manifest.named("fairscale")]
     found = find_mentions(selection, needs.minimum_torch)
     others = selection.other_files | selection.dependency_files
     requested = {*selection.requested, *(path for path, wanted in others.items() if wanted)}
 
-    uses = found.uses
-    if not needs.fairscale and (listing or found.installs):
-        uses = [*uses, *library_options(selection)]
+    uses, submodules = found.uses, []
+    if listing or found.installs:
+        submodules = list(_submodule_uses(selection))
+        if not (needs.fairscale or is_aliased):
+            has_own_use = bool(rewritten or needs.compat or uses or submodules)
+            uses = [*uses, *library_uses(selection, manifests, has_own_use=has_own_use)]
     # A use in a file that was not asked about matters only as the reason why a dependency stays.
     findings += [use for use in uses if use.location.path in requested or (listing and not needs.fairscale)]
-    needs = dataclasses.replace(needs, fairscale=needs.fairscale or bool(uses))
+    findings += submodules
+    needs = dataclasses.replace(needs, fairscale=needs.fairscale or bool(uses or submodules))
 
     requirement = Requirement(given) if given else installed_from() if needs.compat and listing else None
+    orphans = _orphans(selection, bool(rewritten)) if listing and not needs.fairscale else []
     changes = []
     for manifest in listing:
-        result = _update(manifest, needs, requirement, may_write=selection.dependency_files[manifest.path])
-        if isinstance(result, Change):
-            changes.append(result)
-        else:
-            findings += result
+        new, remarks = _update(manifest, manifests, needs, requirement, orphans, manifest.path in requested)
+        changes += [Change(manifest.path, manifest.source.data, new)] if new is not None else []
+        findings += remarks
     if not needs.fairscale:
         message = "fairscale is installed here, and the code has stopped needing it"
         findings += [
@@ -70,8 +81,10 @@ def update_dependencies(
         if is_asked_for or not is_declared:
             message = "if fs_compat is not installed, this `try` hides that and the feature turns off"
             findings += [Finding(codes.HIDDEN_IMPORT, place, message) for place in needs.guarded_imports]
+        findings += _old_python(listing)
     if needs.minimum_torch:
-        pins = [*_old_torch(manifests, needs.minimum_torch), *(pin for pin in found.old_torch if pin.path in requested)]
+        pins = [pin for pin in found.old_torch if pin.path in requested]
+        pins += _pins(manifests, ["torch", "pytorch"], needs.minimum_torch)
         message = "the rewritten code needs torch {}.{} or newer, which this pin rules out".format(*needs.minimum_torch)
         findings += [Finding(codes.OLD_TORCH, place, message) for place in pins]
     return changes, findings
@@ -81,11 +94,15 @@ def _read_manifests(
     selection: Selection, needs: Needs, rewritten: Mapping[Path, bytes]
 ) -> tuple[list[Manifest], list[Finding]]:
     names = ["fairscale", "FairScale", "Fairscale", "FAIRSCALE"]
-    words = [*names, "compat", *(["torch"] if needs.minimum_torch else [])]
+    is_concerned = needs.minimum_torch or any(mentions(path, [*names, "compat"]) for path in selection.dependency_files)
+    words = [*names, "compat", "torch", "numpy", "lightning", "transformers"]
     manifests, findings = [], []
     for path, requested in selection.dependency_files.items():
+        if not requested and any(submodule in path.parents for submodule in selection.submodules):
+            continue
+        is_wanted = is_concerned and (path.name in builds.BUILD_FILES or mentions(path, words))
         try:
-            if mentions(path, words) or not os.access(path, os.R_OK):
+            if is_wanted or not os.access(path, os.R_OK):
                 manifests.append(Manifest(path, rewritten.get(path)))
         except SourceError as error:
             if requested and (error.finding.kind is codes.UNREADABLE or mentions(path, names)):
@@ -93,33 +110,83 @@ def _read_manifests(
     return manifests, findings
 
 
+def _submodule_uses(selection: Selection) -> Iterator[Finding]:
+    for submodule in selection.submodules:
+        files = [path for path in selection.context if submodule in path.parents]
+        if not any(submodule.glob("[!.]*")):
+            message = "fairscale stays: this submodule is not checked out, and may need it"
+            yield about_file(codes.KEPT_FOR_SUBMODULE, submodule, message)
+        elif use := next(search(files, ["fairscale"], r"\b(from|import)\s+fairscale\b"), None):
+            yield Finding(codes.KEPT_FOR_SUBMODULE, use[0], "fairscale stays: this submodule imports it")
+
+
+def _orphans(selection: Selection, is_rewritten: bool) -> list[str]:
+    """What fairscale installs with it, and the code goes on using."""
+    python = [path for path in (*selection.requested, *selection.context) if path.name != "setup.py"]
+    orphans = []
+    for name in ("torch", "numpy"):
+        if (name == "torch" and is_rewritten) or any(mentions(path, [name]) for path in python):
+            orphans.append(name)
+    return orphans
+
+
 def _update(
-    manifest: Manifest, needs: Needs, requirement: Requirement | None, *, may_write: bool
-) -> Change | list[Finding]:
-    """The change to one file that lists fairscale, or else what a person must do there."""
-    place = manifest.locate(manifest.named("fairscale")[0])
-    if needs.compat and not manifest.declares(requirement):
-        new = manifest.with_compat(requirement, keep_fairscale=needs.fairscale) if requirement and may_write else None
-        what = requirement.line if requirement else "fs-compat @ git+URL"
-        where = "beside fairscale, which is still needed" if needs.fairscale else "in place of fairscale"
-        why = "it does not fit here as it is" if may_write else "this file was not among the given paths"
-        message = f"the code imports fs_compat: add `{what}` {where}" + (f" ({why})" if requirement else "")
-        problems = [Finding(codes.ADD_REQUIREMENT, place, message)]
-    elif needs.fairscale:
-        return []
-    elif may_write:
-        new = manifest.without_fairscale()
-        message = "nothing needs fairscale, but this form is not one that can be edited safely"
-        problems = [
-            Finding(codes.STILL_INSTALLED, manifest.locate(entry), message) for entry in manifest.named("fairscale")
+    manifest: Manifest,
+    manifests: Sequence[Manifest],
+    needs: Needs,
+    requirement: Requirement | None,
+    orphans: Sequence[str],
+    may_write: bool,
+) -> tuple[bytes | None, list[Finding]]:
+    """The new bytes of one file that lists fairscale, or else what a person must do there."""
+    entries = manifest.named("fairscale")
+    place = manifest.locate(entries[0])
+    lacks_compat = needs.compat and not all(manifest.declares(requirement, entry.group) for entry in entries)
+    if needs.fairscale and not lacks_compat:
+        return None, []
+    if not (may_write or lacks_compat):
+        return None, [
+            Finding(codes.STALE_DEPENDENCY, place, "nothing needs fairscale, but this file was not asked for")
         ]
-    else:
-        return [Finding(codes.STALE_DEPENDENCY, place, "nothing needs fairscale, but this file was not asked for")]
-    return problems if new is None else Change(manifest.path, manifest.source.data, new)
+
+    compat = requirement if lacks_compat else None
+    if manifest.includes_others:
+        orphans = [name for name in orphans if not any(other.supplies(name) for other in manifests)]
+    packages = list(builds.builds_of(manifest, manifests))
+    why = builds.obstacle(manifest, packages, compat) if may_write else "this file was not among the given paths"
+    if not why and (compat or not lacks_compat):
+        has_url = bool(compat and compat.url)
+        settings = builds.allow_urls(manifest) if has_url and packages else []
+        if (new := manifest.edited(compat, orphans, settings, keep_fairscale=needs.fairscale)) is not None:
+            is_refused = has_url and any(map(builds.is_publishable, packages))
+            message = "this package requires fs-compat by URL: it builds and installs, but PyPI would refuse it"
+            return new, [Finding(codes.URL_IN_PACKAGE, place, message)] if is_refused else []
+        why = "it cannot be edited safely in this form"
+    if not lacks_compat:
+        message = f"nothing needs fairscale, but {why}"
+        return None, [Finding(codes.STILL_INSTALLED, manifest.locate(entry), message) for entry in entries]
+    what = compat.line if compat else "fs-compat @ git+URL"
+    where = "beside fairscale, which is still needed" if needs.fairscale else "in place of fairscale"
+    message = f"the code imports fs_compat: add `{what}` {where}" + (f" ({why})" if why else "")
+    return None, [Finding(codes.ADD_REQUIREMENT, place, message)]
 
 
-def _old_torch(manifests: Sequence[Manifest], minimum: tuple[int, int]) -> Iterator[Location]:
+def _old_python(manifests: Sequence[Manifest]) -> Iterator[Finding]:
+    needed = "fs_compat needs Python {}.{} or newer".format(*COMPAT_PYTHON)
     for manifest in manifests:
-        for entry in manifest.named("torch", "pytorch"):
+        path = manifest.path
+        if "[tool.poetry" in manifest.source.text or path.with_name("uv.lock").exists():
+            # These tools resolve for every Python that the project allows.
+            for place, match in search([path], ["python"], r"""^(?:requires-)?python\s*=\s*["'](.*)["']"""):
+                if not start_from(match[1], COMPAT_PYTHON):
+                    yield Finding(codes.OLD_TORCH, place, f"{needed}, so locking fails while this allows an older one")
+        else:
+            for place in _pins([manifest], ["python"], COMPAT_PYTHON):
+                yield Finding(codes.OLD_TORCH, place, f"{needed}, which this pin rules out")
+
+
+def _pins(manifests: Sequence[Manifest], names: Sequence[str], minimum: tuple[int, int]) -> Iterator[Location]:
+    for manifest in manifests:
+        for entry in manifest.named(*names):
             if stay_below(entry.versions, minimum):
                 yield manifest.locate(entry)

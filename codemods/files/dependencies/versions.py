@@ -1,4 +1,4 @@
-"""Whether version constraints, as pip, conda and Poetry write them, rule out a release and all later ones."""
+"""Whether version constraints, as pip, conda and Poetry write them, lie wholly below a release or wholly from it on."""
 
 import re
 
@@ -16,6 +16,15 @@ def stay_below(versions: str, minimum: tuple[int, int]) -> bool:
         )
         for choice in re.split(r"\|+", versions)
     )
+
+
+def start_from(versions: str, minimum: tuple[int, int]) -> bool:
+    if "|" in versions or "@" in versions:
+        return False
+    for operator, number in _CLAUSE.findall(versions):
+        if operator not in ("<", "<=", "!=") and (*map(int, number.split(".")), 0) >= minimum:
+            return True
+    return False
 
 
 def _is_ceiling(operator: str, version: tuple[int, ...], minimum: tuple[int, int]) -> bool:

@@ -126,8 +126,8 @@ SKIPPED = Kind(
     "FS020",
     "skipped",
     Severity.NOTE,
-    "Virtual environments, build output, copies of fairscale, excluded paths, paths that git ignores and links that "
-    "lead elsewhere are not rewritten.",
+    "Virtual environments, build output, copies of fairscale, git submodules, excluded paths, paths that git ignores "
+    "and links that lead elsewhere are not rewritten.",
     "To migrate one, name it on the command line and drop any pattern that excludes it.",
 )
 UNUSED_SETTINGS = Kind(
@@ -178,7 +178,8 @@ STILL_INSTALLED = Kind(
     Severity.ACTION,
     "A Dockerfile, a script, a notebook's shell line or a dependency in a form that fs-migrate does not edit installs "
     "fairscale, which the code has stopped needing.",
-    "Remove fairscale here. If the code imports fs_compat, install that from its git URL or path instead.",
+    "Remove fairscale here, and name torch and numpy if they came only with it. If the code imports fs_compat, install "
+    "that from its git URL or path.",
     before="RUN pip install torch fairscale",
     after="RUN pip install torch",
 )
@@ -197,7 +198,8 @@ OLD_TORCH = Kind(
     "FS035",
     "torch-too-old",
     Severity.ACTION,
-    "A pin keeps torch below the release that the rewritten code needs.",
+    "A pin keeps torch, or Python, below the release that the rewritten code needs. fs_compat needs torch 2.8 and "
+    "Python 3.10.",
     "Raise the pin.",
     before="torch==1.12.1",
     after="torch==2.13.0",
@@ -206,8 +208,10 @@ USED_BY_LIBRARY = Kind(
     "FS036",
     "library-needs-fairscale",
     Severity.ACTION,
-    "This option makes another library import fairscale, so the dependency stays.",
-    "Use that library's option for torch's own FSDP, or call fs_compat.install() before importing it.",
+    "Another library imports fairscale for this option, or the project lists fairscale without importing it and has a "
+    "library that may. So the dependency stays.",
+    "Use that library's option for torch's own FSDP, or call fs_compat.install() before importing it. If the library "
+    "does not need fairscale, delete the entry; to keep it, add `# fs-migrate: ignore` to it.",
     before='Trainer(strategy="ddp_sharded")',
     after='Trainer(strategy="fsdp_native")',
 )
@@ -218,4 +222,20 @@ STALE_DEPENDENCY = Kind(
     "A package that the code has stopped needing is listed where fs-migrate does not remove it: fairscale in a lock "
     "file or outside the given paths, or fs-compat, which may be there for its command.",
     "Remove the entry, or generate a lock file again with its own tool.",
+)
+URL_IN_PACKAGE = Kind(
+    "FS038",
+    "url-in-package",
+    Severity.NOTE,
+    "A package now requires fs-compat by URL. It builds and installs, but PyPI refuses an upload with such a "
+    "requirement, even in an extra.",
+    "If you publish there, go on to plain torch, or take the entry out and tell your users to install fs-compat.",
+)
+KEPT_FOR_SUBMODULE = Kind(
+    "FS039",
+    "kept-for-submodule",
+    Severity.NOTE,
+    "A git submodule imports fairscale, or is not checked out and so may. It is another repository, which is rewritten "
+    "only if it is named, so the dependency stays.",
+    "Check it out and run again. To migrate it too, name it: `fs-migrate . path/to/submodule`.",
 )
