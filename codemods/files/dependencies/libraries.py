@@ -50,7 +50,12 @@ def library_uses(selection: Selection, manifests: Sequence[Manifest], *, has_own
         entries = [entry for manifest in manifests for entry in manifest.named(library, f"pytorch-{library}")]
         if entries and all(start_from(entry.versions, release) for entry in entries):
             unaffected.add(library)
-    present = {name: place for name, place in _libraries(selection, python) if name not in unaffected}
+    # With a use of the project's own, only the options matter.
+    wanted = [library for library in (_OPTIONS if has_own_use else _LIBRARIES) if library not in unaffected]
+    present: dict[str, Location] = {}
+    for library, place in _libraries(selection, python, wanted):
+        if library not in unaffected:
+            present.setdefault(library, place)
 
     findings = []
     for library, option in _OPTIONS.items():
@@ -69,13 +74,13 @@ def library_uses(selection: Selection, manifests: Sequence[Manifest], *, has_own
     return [Finding(codes.USED_BY_LIBRARY, place, message)]
 
 
-def _libraries(selection: Selection, python: Sequence[Path]) -> Iterator[tuple[str, Location]]:
-    for place, match in search(python, _LIBRARIES, _IMPORTED):
+def _libraries(selection: Selection, python: Sequence[Path], names: Sequence[str]) -> Iterator[tuple[str, Location]]:
+    for place, match in search(python, names, _IMPORTED):
         yield match[1], place
-    for place, match in search(selection.dependency_files, _LIBRARIES, _NAMED):
+    for place, match in search(selection.dependency_files, names, _NAMED):
         yield match[1], place
     # Models and folders are named after libraries too, so a script must install the library or run its command.
-    for place, match in search(selection.other_files, _LIBRARIES, rf"(?:^\s*(?=\w+-\w+ )|\binstall\b.*\s){_NAMED}"):
+    for place, match in search(selection.other_files, names, rf"(?:^\s*(?=\w+-\w+ )|\binstall\b.*\s){_NAMED}"):
         yield match[1], place
     for place, _ in search(selection.dependency_files, ["git+", "-e "], _FROM_A_REPOSITORY):
         yield "this package", place  # Research code often leaves out what it requires.

@@ -51,10 +51,11 @@ def find_mentions(selection: Selection, minimum_torch: tuple[int, int] | None) -
 
 
 def search(paths: Iterable[Path], words: Sequence[str], pattern: str) -> Iterator[tuple[Location, re.Match[str]]]:
-    """The lines that match outside comments, in the files that hold one of the words."""
+    """The lines that match outside comments. Only those that hold one of the words are tried, which is faster."""
+    has_word = re.compile("|".join(map(re.escape, words)))
     for path in paths:
         if mentions(path, words) and (source := _read(path)):
-            for place, code in _lines(source, magics_only=False):
+            for place, code in _lines(source, magics_only=False, holding=has_word):
                 if match := re.search(pattern, code):
                     yield _at(place, match), match
 
@@ -89,7 +90,9 @@ def _read(path: Path) -> Source | None:
         return None
 
 
-def _lines(source: Source, *, magics_only: bool) -> Iterator[tuple[Location, str]]:
+def _lines(
+    source: Source, *, magics_only: bool, holding: re.Pattern[str] | None = None
+) -> Iterator[tuple[Location, str]]:
     """Each line and its text without a comment."""
     parts: list[tuple[int | None, list[str], list[str]]] = []
     if notebook := source.notebook:
@@ -101,7 +104,7 @@ def _lines(source: Source, *, magics_only: bool) -> Iterator[tuple[Location, str
         parts.append((None, lines, lines))
     for number, lines, wanted in parts:
         for row, (line, text) in enumerate(zip(lines, wanted, strict=True), start=1):
-            if text and not IGNORE_COMMENT.search(line):
+            if text and (not holding or holding.search(text)) and not IGNORE_COMMENT.search(line):
                 yield Location(source.path, row, 1, line, number), _COMMENT.sub("", text)
 
 

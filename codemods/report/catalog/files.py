@@ -237,5 +237,5 @@ KEPT_FOR_SUBMODULE = Kind(
     Severity.NOTE,
     "A git submodule imports fairscale, or is not checked out and so may. It is another repository, which is rewritten "
     "only if it is named, so the dependency stays.",
-    "Check it out and run again. To migrate it too, name it: `fs-migrate . path/to/submodule`.",
+    "Run again once it is checked out. To migrate it too, name it: `fs-migrate . path/to/submodule`.",
 )
