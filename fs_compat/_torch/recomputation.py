@@ -10,6 +10,7 @@ from torch.nn.modules.batchnorm import _NormBase as NormWithStatistics
 from torch.torch_version import TorchVersion
 from torch.utils.checkpoint import CheckpointError
 
+from fs_compat._torch.autograd import NO_PASS, current_pass, next_node_number
 from fs_compat._torch.release import RELEASE
 
 __all__ = [
@@ -17,7 +18,11 @@ __all__ = [
     "BatchNorm",
     "NormWithStatistics",
     "explain_mismatch",
+    "in_backward",
+    "is_activation_since",
     "is_derived_weight",
+    "next_node_number",
+    "storage_owner",
     "times_written",
 ]
 
@@ -30,6 +35,21 @@ _current_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks",
 def times_written(tensor: torch.Tensor) -> int:
     """A count that grows whenever the tensor is changed in place."""
     return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def in_backward() -> bool:
+    return current_pass() != NO_PASS
+
+
+def storage_owner(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_activation_since(tensor: torch.Tensor, first_node: int) -> bool:
+    """Whether the tensor's values were computed, with a graph, by this thread's nodes from `first_node` on."""
+    node = storage_owner(tensor).grad_fn  # Asking a view can raise, if its base has been changed.
+    return node is not None and first_node <= node._sequence_nr() < next_node_number()
 
 
 def is_derived_weight(module: nn.Module, name: str, tensor: torch.Tensor) -> bool:

@@ -38,9 +38,22 @@ def put_tensors(tensors: Sequence[torch.Tensor], outline: Any) -> Any:
     return _Replacement(_Slot, tensors.__getitem__, open_objects=True).apply(outline)
 
 
+def has_changed(value: Any, tensors: Sequence[torch.Tensor], outline: Any) -> bool:
+    """Whether `value` now differs from what `put_tensors` would give, for what `take_tensors` made of it earlier."""
+    if isinstance(outline, _Slot):
+        return value is not tensors[outline]
+    if value is outline:
+        return False
+    now, then = _parts_of(value), _parts_of(outline)
+    if not then:
+        return bool(now) or not isinstance(outline, tuple | list | dict)
+    return now.keys() != then.keys() or any(has_changed(now[key], tensors, then[key]) for key in then)
+
+
 class _Replacement:
     def __init__(self, kind: type, change: Callable[[Any], Any], open_objects: bool) -> None:
-        self._kind, self._change, self._open_objects = kind, change, open_objects
+        self._kind, self._change = kind, change
+        self._opened_by = kind if open_objects else None
         self._changes = 0
 
     def apply(self, value: Any, parents: tuple[int, ...] = ()) -> Any:
@@ -58,30 +71,33 @@ class _Replacement:
 
         # Other containers are copied only if they hold a tensor, since a copy may not be what their owner expects.
         changes = self._changes
-        parts = {key: self.apply(part, parents) for key, part in self._parts_of(value).items()}
+        parts = {key: self.apply(part, parents) for key, part in _parts_of(value, self._opened_by).items()}
         if self._changes == changes:
             return value
         try:
-            return _with_parts(value, parts)
+            return with_parts(value, parts)
         except Exception:  # It refuses to be copied or changed, so it stays whole, as every container did in fairscale.
             return value
 
-    def _parts_of(self, value: Any) -> dict[Any, Any]:
-        if isinstance(value, tuple | list):
-            return dict(enumerate(value))
-        if isinstance(value, dict | collections.UserDict):
-            return dict(value)
-        if callable(value) or isinstance(value, types.ModuleType):
-            return {}
-        if dataclasses.is_dataclass(value):
-            return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-        if isinstance(value, types.SimpleNamespace):
-            return vars(value)
-        attributes = getattr(value, "__dict__", {}) if self._open_objects else {}
-        return attributes if any(isinstance(item, self._kind) for item in attributes.values()) else {}
+
+def _parts_of(value: Any, opened_by: type | None = None) -> dict[Any, Any]:
+    """A container's parts. Another object has parts only if one of its attributes is of the type `opened_by`."""
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value))
+    if isinstance(value, dict | collections.UserDict):
+        return dict(value)
+    if callable(value) or isinstance(value, types.ModuleType):
+        return {}
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if isinstance(value, types.SimpleNamespace):
+        return vars(value)
+    attributes = getattr(value, "__dict__", {})
+    return attributes if opened_by and any(isinstance(item, opened_by) for item in attributes.values()) else {}
 
 
-def _with_parts(value: Any, parts: dict[Any, Any]) -> Any:
+def with_parts(value: Any, parts: dict[Any, Any]) -> Any:
+    """A copy of the container, with these values at its indices, keys or attributes."""
     if isinstance(value, tuple):
         # A named tuple's constructor may check its fields, as PackedSequence's does.
         return tuple.__new__(type(value), parts.values()) if hasattr(value, "_fields") else type(value)(parts.values())

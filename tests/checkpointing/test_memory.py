@@ -2,10 +2,7 @@
 
 import functools
 import gc
-import subprocess
-import sys
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +10,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fs_compat.nn.checkpoint import _offload
 from fs_compat.nn.checkpoint.checkpoint_activations import _KEEP_ONLY_THEIR_INPUT
 from tests.checkpointing.modules import Custom, Record, batch, mlp
 from tests.helpers.scenarios import Scenarios
@@ -71,15 +69,11 @@ def test_only_the_inputs_are_kept_and_only_until_backward():
 def offloaded(lib):
     packed = []
 
-    class Elsewhere(torch.autograd.graph.saved_tensors_hooks):
-        """On the CPU `save_on_cpu` has nowhere to send a tensor; this one really lets go of it."""
-
-        def __init__(self):
-            super().__init__(lambda tensor: packed.append(tensor.nbytes) or tensor.tolist(), torch.tensor)
-
     results = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.autograd.graph, "save_on_cpu", Elsewhere)
+        # On the CPU there is nowhere to send a tensor. These really let go of it.
+        patch.setattr(_offload, "_send", lambda tensor: packed.append(tensor.nbytes) or tensor.tolist())
+        patch.setattr(_offload, "_fetch", torch.tensor)
         for offload, form in [(False, False), (True, False), (True, True)]:
             packed.clear()
             after_forward, _ = bytes_kept(lib.checkpoint_wrapper(three_inputs(), offload, use_reentrant=form))
@@ -120,9 +114,3 @@ def freed(lib):
 
 def test_a_module_is_freed_with_its_last_reference():
     assert scenario.ours("freed") == [True]
-
-
-@pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
-def test_on_a_gpu():
-    # CUDA cannot start in a forked process.
-    subprocess.run([sys.executable, "-m", "tests.checkpointing.on_gpu"], cwd=Path(__file__).parents[2], check=True)

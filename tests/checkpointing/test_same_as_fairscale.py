@@ -1,6 +1,8 @@
 """What a forward can see of checkpointing is what it saw on fairscale."""
 
+import copy
 import functools
+import itertools
 
 import pytest
 import torch
@@ -122,6 +124,63 @@ def batchnorm_that_opts_out_or_was_patched_by_hand(lib):
     return results
 
 
+def with_a_probe():
+    block = Custom(lambda self, x: (self.linear(x).tanh(), None, self.probe(x)))
+    block.probe = nn.Linear(8, 8)
+    return block
+
+
+@scenario
+def an_unused_output_gives_zeros(lib):
+    results = []
+    for wrap, pack in itertools.product((lib.checkpoint_wrapper, reentrant(lib)), (tuple, list)):
+        torch.manual_seed(0)
+        block = with_a_probe()
+        net = wrap(Custom(lambda self, x, pack=pack: pack(self.block(x))))
+        net.block = block
+        net(batch())[0].sum().backward()
+        results.append(gradients(net))
+    return results
+
+
+@scenario
+def an_unused_output_gives_zeros_when_compiled(lib):
+    torch.manual_seed(0)
+    net = lib.checkpoint_wrapper(with_a_probe())
+
+    def loss(x):
+        return net(x)[0].sum()
+
+    if lib.name == "fs_compat":
+        loss = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    loss(batch()).backward()
+    return gradients(net)
+
+
+@scenario
+def outputs_that_share_memory_may_not_be_changed_in_place(lib):
+    torch.manual_seed(0)
+    net = lib.checkpoint_wrapper(Custom(lambda self, x: (hidden := self.linear(x).tanh(), hidden[0])))
+    net(batch())[1].sum().backward()
+    return gradients(net), error_of(net(batch())[1].mul_, 2)[0]
+
+
+def ignoring_an_input(wrap, unit=lambda module: module):
+    """Like a decoder that skips its cross-attention in some steps. `late` is not checkpointed."""
+    torch.manual_seed(0)
+    net = Custom(lambda self, x: self.decoder(self.linear(x), self.encoder(self.early(x)), self.late(x)))
+    net.early, net.encoder, net.late = unit(mlp()), unit(wrap(mlp())), mlp()
+    net.decoder = unit(wrap(Custom(lambda self, x, memory, extra: self.linear(x).tanh())))
+    return unit(net)
+
+
+@scenario
+def a_checkpoint_whose_output_the_next_ignores_gets_zeros(lib):
+    net = ignoring_an_input(lib.checkpoint_wrapper)
+    net(batch()).sum().backward()
+    return gradients(net)
+
+
 @pytest.mark.parametrize("name", scenario.with_oracle())
 def test_matches_fairscale(name):
     assert_same(scenario.ours(name), scenario.theirs(name))
@@ -222,6 +281,67 @@ def keywords_with_sharding_and_a_guard(lib):
         return self.linear(x * gate).tanh()
 
     return with_keywords(lib, lib.checkpoint_wrapper, body)
+
+
+def decayed(net, call):
+    optimizer = torch.optim.AdamW(net.parameters(), lr=0.01, weight_decay=0.5)
+    for step in range(3):
+        optimizer.zero_grad()
+        call(net, batch(step + 10 * dist.get_rank())).pow(2).mean().backward()
+        optimizer.step()
+    return dict(net.state_dict())
+
+
+@sharded
+def an_unused_output_under_ddp_and_in_units(lib):
+    wrap, unflattened = lib.checkpoint_wrapper, functools.partial(lib.FSDP, flatten_parameters=False)
+    results = []
+    for build in [
+        lambda block: nn.parallel.DistributedDataParallel(wrap(block)),
+        lambda block: lib.FSDP(wrap(block)),
+        lambda block: unflattened(wrap(block)),
+        lambda block: unflattened(nn.Sequential(nn.Linear(8, 8), wrap(unflattened(block)))),
+    ]:
+        torch.manual_seed(0)
+        results.append(decayed(build(with_a_probe()), lambda net, x: net(x)[0]))
+    return results
+
+
+@sharded
+def an_ignored_input_under_ddp_and_in_units(lib):
+    wrap = lib.checkpoint_wrapper
+    nets = [nn.parallel.DistributedDataParallel(ignoring_an_input(wrap)), ignoring_an_input(wrap, lib.FSDP)]
+    return [decayed(net, lambda net, x: net(x)) for net in nets]
+
+
+first_in_a_unit = Scenarios()
+
+
+def whether_it_trains(place, lib):
+    torch.manual_seed(0)
+    block = lib.checkpoint_wrapper(mlp())
+    net = place(lib, block)
+    before = copy.deepcopy(dict(net.state_dict()))
+    return all(not torch.equal(value, before[key]) for key, value in train(net)[1].items())
+
+
+for name, place in {
+    "the whole unit": lambda lib, block: lib.FSDP(nn.Sequential(lib.FSDP(block), mlp())),
+    "part of a unit that is not flattened": lambda lib, block: lib.FSDP(
+        nn.Sequential(block, mlp()), flatten_parameters=False
+    ),
+    "part of a flattened unit": lambda lib, block: lib.FSDP(nn.Sequential(block, mlp())),
+}.items():
+    first_in_a_unit[name] = functools.partial(whether_it_trains, place)
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize("name", first_in_a_unit)
+def test_a_first_layer_trains_and_warns_if_it_did_not_on_fairscale(name, world_size):
+    cut_off = name == "part of a flattened unit"
+    assert first_in_a_unit.theirs(name, world_size) == [not cut_off] * world_size
+    assert first_in_a_unit.ours(name, world_size) == [True] * world_size
+    assert ["flattened unit" in text for text in first_in_a_unit.warned(name, world_size)] == [True] * cut_off
 
 
 @pytest.mark.parametrize("world_size", [1, 2])

@@ -104,6 +104,14 @@ def one_tensor_passed_twice_stays_one(wrap):
     return gradients(net, x)
 
 
+@case(forms=NON_REENTRANT)
+def results_changed_in_place(wrap):
+    net = wrap(Custom(lambda self, x: (self.linear(x[None]), self.linear(x).sin())))
+    first, second = net(batch())
+    (first.relu_() * second.mul_(2)).sum().backward()
+    return gradients(net)
+
+
 @case()
 def results_of_any_type(wrap):
     results = []
@@ -146,7 +154,7 @@ def packed_sequences(wrap):
     return gradients(net)
 
 
-@case()
+@case("changed a container")
 def a_cache_passed_in_is_filled_once(wrap):
     def body(self, x, cache):
         cache["keys"] = torch.cat([cache["keys"], x]) if cache else x
@@ -254,6 +262,19 @@ def a_loss_stored_on_the_module(wrap):
 def a_loss_appended_to_a_list(wrap):
     net = wrap(Custom(lambda self, x: self.losses.append(self.linear(x).sin().sum()) or x.tanh(), losses=[]))
     return train(net, lambda net, x: net(x) + net.losses[-1])
+
+
+@case("with a hook or in a global", forms=NON_REENTRANT)
+def a_loss_that_a_hook_keeps(wrap):
+    net, losses = wrap(mlp()), []
+    train(net)  # The hook comes later, as after a warm-up.
+    net[0].register_forward_hook(lambda module, args, output: losses.append(output.pow(2).mean()))
+
+    def call(net, x):
+        losses.clear()
+        return net(x) + losses[0]
+
+    return train(net, call)
 
 
 @case(forms=NON_REENTRANT)

@@ -10,8 +10,10 @@ import torch.utils.checkpoint
 from torch import nn
 
 from fs_compat._torch.recomputation import explain_mismatch, times_written
-from fs_compat.internal._nested import put_tensors, take_tensors
-from fs_compat.nn.checkpoint import _differences
+from fs_compat.internal._nested import has_changed, put_tensors, take_tensors
+from fs_compat.nn.checkpoint import _differences, _survivors
+from fs_compat.nn.checkpoint._offload import offloading
+from fs_compat.nn.checkpoint._outputs import join_outputs
 from fs_compat.nn.checkpoint._passes import current
 from fs_compat.nn.checkpoint._side_effects import Attributes, RandomState, norms_with_statistics, statistics_kept
 
@@ -22,10 +24,11 @@ _NOTHING = contextlib.nullcontext()
 class Call:
     """torch keeps this object until backward, so it must not refer to inputs or outputs once `run` has returned."""
 
-    def __init__(self, module: nn.Module, forward: Callable[..., Any], offload: bool) -> None:
+    def __init__(self, module: nn.Module, forward: Callable[..., Any], offload: bool, audit: bool) -> None:
         self._modules = list(module.modules())
         self._forward = forward
         self._offload = offload
+        self._audit = audit
         self._first: Callable[[], Any] | None = None
         self._made_reentrant = False
         self.norms = norms_with_statistics(self._modules)
@@ -34,17 +37,27 @@ class Call:
     def run(self, arguments: Arguments, use_reentrant: bool | None) -> Any:
         inputs, self._outline = take_tensors(arguments, open_objects=False)
         self._random = RandomState.around(inputs)
-        self._check_inputs(arguments, inputs)
         if not use_reentrant:
-            return self._run_non_reentrant(arguments, inputs, may_switch=use_reentrant is None)
-        if any(tensor.requires_grad for tensor in inputs) or self._has_trainable_weights():
-            return self._run_reentrant(lambda: self._first_pass(arguments), inputs)
-        return self._first_pass(arguments)  # A reentrant result would require a gradient that nothing can take.
+            result = self._run_non_reentrant(arguments, inputs, may_switch=use_reentrant is None)
+        elif any(tensor.requires_grad for tensor in inputs) or self._has_trainable_weights():
+            result = self._run_reentrant(lambda: self._first_pass(arguments), inputs)
+        else:
+            return self._first_pass(arguments)  # A reentrant result would require a gradient that nothing can take.
+        if has_changed(arguments, inputs, self._outline):
+            _differences.changed_arguments()
+        _differences.check_detached(self._modules[0], _values(arguments), result, self._offload)
+        return result
 
     def _run_non_reentrant(self, arguments: Arguments, inputs: list[torch.Tensor], may_switch: bool) -> Any:
+        name, kept_elsewhere = type(self._modules[0]).__name__, False
+
         def first() -> Any:
-            with explain_mismatch(_differences.ANOTHER_BRANCH.format(type(self._modules[0]).__name__)):
-                return self._first_pass(arguments)
+            nonlocal kept_elsewhere
+            with explain_mismatch(_differences.ANOTHER_BRANCH.format(name)):
+                if not self._audit:
+                    return self._first_pass(arguments)
+                result, kept_elsewhere = _survivors.run_and_look(lambda: self._first_pass(arguments), self._attributes)
+                return result
 
         before, questions, writes = Attributes(self._modules), current.questions, _writes_to_constants(inputs)
         carried = _carried_by(arguments)
@@ -56,6 +69,8 @@ class Call:
             _differences.stored_tensors(stored)
         elif _carried_by(arguments).keys() - carried.keys():
             _differences.stored_tensors(["A tensor in one of the arguments"])
+        elif kept_elsewhere:
+            _differences.stored_tensors([f"A tensor that {name} leaves with a hook or in a global"])
 
         # torch's non-reentrant form needs both passes to do the same. These are signs that they will not.
         if may_switch and (
@@ -67,7 +82,7 @@ class Call:
                 return self._run_reentrant(lambda: put_tensors([out.detach() for out in outputs], outline), inputs)
         if isinstance(result, tuple | list):
             _differences.check_nested(result, take_tensors(result)[0])
-        return result
+        return join_outputs(result, inputs)
 
     def _run_reentrant(self, compute: Callable[[], Any], inputs: list[torch.Tensor]) -> Any:
         outline = None
@@ -97,8 +112,7 @@ class Call:
         # The first pass gets the caller's own containers, so that what it adds to them is seen outside.
         self._first = first
         passes = functools.partial(self._next_pass, second)
-        # Pinning would make the inputs contiguous, and the recomputation could then choose other kernels.
-        with torch.autograd.graph.save_on_cpu() if self._offload else _NOTHING:
+        with offloading() if self._offload else _NOTHING:
             return torch.utils.checkpoint.checkpoint(
                 passes, *inputs, use_reentrant=use_reentrant, preserve_rng_state=False
             )
@@ -132,14 +146,8 @@ class Call:
             random_outside.restore()
             current.first, current.second, current.disabled = outside
 
-    def _check_inputs(self, arguments: Arguments, inputs: list[torch.Tensor]) -> None:
-        outermost = (*arguments[0], *arguments[1].values())
-        if (
-            not any(isinstance(value, torch.Tensor) and value.requires_grad for value in outermost)
-            and any(tensor.requires_grad for tensor in inputs)
-            and not self._has_trainable_weights()
-        ):
-            _differences.nested_inputs()
+    def _attributes(self) -> list[torch.Tensor]:
+        return [tensor for _, _, tensor in Attributes(self._modules).tensors.values()]
 
     def _has_trainable_weights(self) -> bool:
         # Inside a flattened unit the weights are plain attributes.
@@ -147,9 +155,13 @@ class Call:
         return any(parameter.requires_grad for parameter in parameters) or bool(Attributes(self._modules).tensors)
 
 
+def _values(arguments: Arguments) -> tuple[Any, ...]:
+    return (*arguments[0], *arguments[1].values())
+
+
 def _carried_by(arguments: Arguments) -> dict[int, torch.Tensor]:
     """The tensors with a graph inside those arguments to which a forward could add more."""
-    holders = [value for value in (*arguments[0], *arguments[1].values()) if not isinstance(value, torch.Tensor)]
+    holders = [value for value in _values(arguments) if not isinstance(value, torch.Tensor)]
     tensors = take_tensors(holders)[0] if holders else []
     return {id(tensor): tensor for tensor in tensors if tensor.grad_fn is not None}
 

@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 from fs_compat._messages import warn_once
-from fs_compat._torch.recomputation import BatchNorm
+from fs_compat._torch.recomputation import BatchNorm, storage_owner
+from fs_compat.internal._nested import take_tensors
+from fs_compat.nn.misc.flatten_params_wrapper import INNER, FlatParameter
 
 ANOTHER_BRANCH = (
     "A checkpointed {} took another branch when it was recomputed, so its gradients would not belong to its output."
@@ -43,6 +45,13 @@ def stored_tensors(names: Sequence[str]) -> None:
     )
 
 
+def changed_arguments() -> None:
+    _warn(
+        "A forward changed a container that was passed in. The recomputation gets a copy of it as it was before.",
+        "it got the changed one, and changed it again",
+    )
+
+
 def check_norms(norms: Sequence[nn.Module]) -> None:
     if not all(isinstance(norm, BatchNorm) for norm in norms):
         _warn("InstanceNorm updates its running statistics once per step.", "it did so twice")
@@ -62,5 +71,34 @@ def check_nested(value: Any, tensors: Sequence[torch.Tensor]) -> None:
             _warn("Tensors nested in a module's result get a gradient if your loss uses them.", "they got none")
 
 
-def nested_inputs() -> None:
-    _warn("Gradients reach the tensors nested in the arguments of a module with no trainable weights.", "they did not")
+def check_detached(module: nn.Module, arguments: Sequence[Any], result: Any, offload: bool) -> None:
+    """fairscale detached the result unless it saw an argument or a weight that requires a gradient."""
+    needing = [value for value in arguments if isinstance(value, torch.Tensor) and value.requires_grad]
+    if any(tensor.is_cpu or not offload for tensor in needing):  # It looked at the copies of offloaded arguments.
+        return
+    if any(parameter.requires_grad for parameter in module.parameters()) or _is_a_flat_unit(module):
+        return
+    if not any(output.requires_grad for output in take_tensors(result)[0]):
+        return
+    if needing:
+        _warn(
+            "Gradients pass through an offloading module with no trainable weights, or in a flattened unit.",
+            "they stopped there",
+        )
+    else:
+        _warn(
+            "Gradients reach the tensors nested in the arguments of a module with no trainable weights, and the weights"
+            " of a part of a flattened unit whose arguments need no gradient.",
+            "they did not",
+        )
+
+
+def _is_a_flat_unit(module: nn.Module) -> bool:
+    """Whether the module holds all the trainable weights of a flat parameter, under the names that it has for them."""
+    names, flat_names = set(), set()
+    for path, part in module.named_modules(prefix=INNER):
+        for name, value in vars(part).items():
+            if isinstance(value, torch.Tensor) and isinstance(flat := storage_owner(value), FlatParameter):
+                names.add(f"{path}.{name}")
+                flat_names.update(flat.metadata()[0] if flat.requires_grad else ())
+    return bool(flat_names) and flat_names <= names

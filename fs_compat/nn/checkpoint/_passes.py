@@ -4,12 +4,15 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
+from torch import nn
+
 
 class _Passes(threading.local):
     first = False
     second = False
     disabled = False
     questions = 0  # How often users' code has asked which pass it is in.
+    calls: list[nn.Module] | None = None  # Within `recorded_calls`.
 
 
 current = _Passes()
@@ -23,6 +26,16 @@ def _switched_on(flag: str) -> Iterator[None]:
         yield
     finally:
         setattr(current, flag, before)
+
+
+@contextlib.contextmanager
+def recorded_calls() -> Iterator[list[nn.Module]]:
+    """Give a list that gains a module each time that one is checkpointed."""
+    outside, current.calls = current.calls, []
+    try:
+        yield current.calls
+    finally:
+        current.calls = outside
 
 
 def disable_checkpointing() -> contextlib.AbstractContextManager[None]:

@@ -12,10 +12,11 @@ import torch.utils.checkpoint
 from torch import nn
 
 from fs_compat._messages import refuse_name, warn_once
-from fs_compat._torch.recomputation import COMPILER_UPDATES_STATISTICS_ONCE
+from fs_compat._torch.recomputation import COMPILER_UPDATES_STATISTICS_ONCE, in_backward
 from fs_compat.nn.checkpoint import _differences
 from fs_compat.nn.checkpoint._call import Call
 from fs_compat.nn.checkpoint._environment import autocast, get_rng_state, is_autocast_enabled, set_rng_state
+from fs_compat.nn.checkpoint._outputs import join_outputs
 from fs_compat.nn.checkpoint._passes import (
     current,
     disable_checkpointing,
@@ -95,6 +96,7 @@ class _CheckpointedForward:
         self._nothing_to_free = type(module) in _KEEP_ONLY_THEIR_INPUT and assigned is None and not offload
         self._is_relu = type(module) is nn.ReLU and assigned is None and not offload
         self._awaits_backward = False
+        self._calls = 0
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module, forward = self._unwrapped()
@@ -120,7 +122,9 @@ class _CheckpointedForward:
         if current.disabled:
             return forward(*args, **kwargs)
         _differences.check_autocast()
-        call = Call(module, forward, self._offload)
+        if current.calls is not None:
+            current.calls.append(module)
+        call = Call(module, forward, self._offload, self._is_due_for_audit())
         if call.norms and not current.second:
             _differences.check_norms(call.norms)
             if self._awaits_backward:
@@ -128,6 +132,13 @@ class _CheckpointedForward:
             self._awaits_backward = not current.first  # An outer checkpoint watches for both.
             call.on_recompute = self._note_backward
         return call.run((args, kwargs), self._use_reentrant)
+
+    def _is_due_for_audit(self) -> bool:
+        """The search for tensors that a forward leaves behind is slow, so only calls 1, 2, 4, 8 and so on make it."""
+        if in_backward():
+            return False
+        self._calls += 1
+        return self._calls.bit_count() == 1
 
     def _note_backward(self) -> None:
         self._awaits_backward = False
@@ -174,4 +185,4 @@ def _run_traced(module: nn.Module, forward: Callable[..., Any], args: tuple[Any,
         with enable_recomputing(), statistics_kept(norms_with_statistics(list(module.modules()))):
             return forward(*args, **kwargs)
 
-    return torch.utils.checkpoint.checkpoint(run, args, kwargs, use_reentrant=False)
+    return join_outputs(torch.utils.checkpoint.checkpoint(run, args, kwargs, use_reentrant=False), ())

@@ -1,0 +1,48 @@
+"""Make a checkpoint one node of the graph, as fairscale's was.
+
+Backward then reaches all of the checkpoint or none of it. The weights behind an unused output get zeros instead of
+None, so optimizers go on decaying them and DDP does not wait for them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fs_compat._torch.recomputation import storage_owner
+from fs_compat.internal._nested import with_parts
+
+
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, count: int, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.inputs = len(tensors) - count
+        outputs = tensors[:count]
+        # Returned as they are, they may not be changed in place. That is right only if one is a view of another.
+        if count > 1 and len({id(storage_owner(output)) for output in outputs}) < count:
+            return outputs
+        return tuple(output.detach() for output in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, *gradients, *[None] * ctx.inputs  # Autograd has filled in zeros for the unused outputs.
+
+
+def join_outputs(result: Any, inputs: Sequence[torch.Tensor]) -> Any:
+    """Return `result` with its outermost tensors, the only ones that fairscale saw, behind one node.
+
+    That node also leads to `inputs`, so an earlier checkpoint whose output this one ignores gets zeros too.
+    """
+    is_sequence = isinstance(result, tuple | list)
+    parts = result if is_sequence else [result]
+    outputs = {}
+    for part in parts:
+        if isinstance(part, torch.Tensor) and part.requires_grad:
+            outputs[id(part)] = part
+    if not outputs:
+        return result
+    apply: Callable[..., tuple[torch.Tensor, ...]] = _Join.apply
+    joined = dict(zip(outputs, apply(len(outputs), *outputs.values(), *inputs), strict=True))
+    if not is_sequence:
+        return joined[id(result)]
+    return with_parts(result, {index: joined.get(id(part), part) for index, part in enumerate(parts)})
