@@ -1,21 +1,32 @@
 """Turn the ranks' optimizer states into one that has an entry for each original parameter, and back.
 
-A "local" id numbers a shard in the optimizer; a "global" id numbers an original parameter.
+A "local" id numbers a shard; a "global" id numbers an original parameter. The state that
+`convert` writes has names in place of global ids.
 """
 
 import copy
+import itertools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from fs_compat._messages import warn_once
 from fs_compat._shards.bundle import Bundle, shard_of
+from fs_compat._shards.metadata import clean_key, join_key
 from fs_compat.nn.data_parallel._summon import gather
 
 if TYPE_CHECKING:
     from fs_compat.nn.data_parallel._unit import Unit
 
 Owned = tuple["Unit", Bundle]
+
+
+class Match(NamedTuple):
+    """A shard, and the keys of its weights in a whole state."""
+
+    owned: Owned
+    keys: Sequence[int | str]
 
 
 def _owned(root: "Unit") -> list[Owned]:
@@ -35,11 +46,15 @@ def gather_state(root: "Unit", optimizer: torch.optim.Optimizer) -> dict[str, An
     owners = {bundle.parameter: (unit, bundle) for unit, bundle in _owned(root)}
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     if all(parameter in owners for parameter in parameters):
-        shards = [owners[parameter] for parameter in parameters]
+        # The result is numbered in the model's order, since sharding it again cannot see the optimizer's.
+        optimized = set(parameters)
+        in_order = {parameter: index for index, parameter in enumerate(p for p in owners if p in optimized)}
+        shards, numbers = [owners[parameter] for parameter in in_order], [in_order[p] for p in parameters]
     else:  # An optimizer with master copies of the shards, as for float16.
         shards = _matching(root, lambda found: len(found) == len(parameters), f"{len(parameters)} parameters")
+        numbers = list(range(len(shards)))
     local, ids = optimizer.state_dict(), _global_ids(shards)
-    stateful = local.pop("state")
+    stateful = {numbers[position]: entry for position, entry in local.pop("state").items()}
     state: dict[int, dict[str, Any]] = {}
     for local_id, entry in sorted(stateful.items()):
         unit, bundle = shards[local_id]
@@ -49,7 +64,7 @@ def gather_state(root: "Unit", optimizer: torch.optim.Optimizer) -> dict[str, An
                 state[global_id] = {name: column[index] for name, column in columns.items()}
     if root.rank != 0:
         return None
-    groups = [{**group, "params": [i for j in group["params"] for i in ids[j]]} for group in local["param_groups"]]
+    groups = [{**g, "params": [i for j in g["params"] for i in ids[numbers[j]]]} for g in local["param_groups"]]
     return {
         **local,
         "param_groups": copy.deepcopy(groups),
@@ -92,9 +107,33 @@ def _matching(root: "Unit", fits: Callable[[Sequence[Owned]], bool], saved: str)
 
 
 def shard_state(root: "Unit", full: dict[str, Any]) -> dict[str, Any]:
-    if "param_id_map" not in full:
-        raise KeyError("this is not the result of gather_full_optim_state_dict(): it has no 'param_id_map'")
-    id_map, saved = full["param_id_map"], full["state"]
+    if "param_id_map" in full:
+        groups = _match_by_id(root, full)
+    elif "param_groups" in full and all(isinstance(key, str) for g in full["param_groups"] for key in g["params"]):
+        groups = _match_by_name(root, full)
+    else:
+        raise KeyError(
+            "this is not the result of gather_full_optim_state_dict() or of fs-migrate convert: "
+            "it has no 'param_id_map', and does not name its parameters"
+        )
+    state, param_groups, local_ids = {}, [], itertools.count()
+    for settings, group in zip(full["param_groups"], groups, strict=True):
+        param_groups.append({**settings, "params": [next(local_ids) for _ in group]})
+        for local_id, (owned, keys) in zip(param_groups[-1]["params"], group, strict=True):
+            if keys[0] in full["state"]:
+                entries = [full["state"][key] for key in keys]
+                state[local_id] = {name: _shard_value(*owned, name, [e[name] for e in entries]) for name in entries[0]}
+        if "param_id_map" not in full:
+            param_groups[-1].pop("param_names", None)  # They name whole weights. The optimizer keeps its own.
+    # Changed in place, as in fairscale, so that the whole state is freed.
+    full.update(state=state, param_groups=param_groups)
+    full.pop("param_id_map", None)
+    full.pop("uncollected_local_ids", None)
+    return full
+
+
+def _match_by_id(root: "Unit", full: dict[str, Any]) -> list[list[Match]]:
+    id_map = full["param_id_map"]
 
     def fits(shards: Sequence[Owned]) -> bool:
         expected = {i: j for j, members in enumerate(_global_ids(shards)) for i in members}
@@ -102,32 +141,72 @@ def shard_state(root: "Unit", full: dict[str, Any]) -> dict[str, Any]:
 
     count = len(set(id_map.values()) - {None})
     shards = _matching(root, fits, f"{len(id_map)} parameters in {count} shards")
-    ids = _global_ids(shards)
-    state = {
-        local_id: {
-            name: _shard_value(*shards[local_id], name, [saved[i][name] for i in members]) for name in saved[members[0]]
-        }
-        for local_id, members in enumerate(ids)
-        if members[0] in saved
-    }
-    firsts = {members[0]: local_id for local_id, members in enumerate(ids)}
-    groups = full["param_groups"]
-    if len(groups) == 1:  # fairscale leaves unflattened parameters out of the list.
-        groups = [{**groups[0], "params": list(id_map)}]
-    # Changed in place, as in fairscale, so that the whole state is freed.
-    full["state"] = state
-    full["param_groups"] = [
-        {**group, "params": [firsts[i] for i in group["params"] if i in firsts]} for group in groups
-    ]
-    del full["param_id_map"]
-    full.pop("uncollected_local_ids", None)
-    return full
+    by_first_id = {ids[0]: Match(owned, ids) for owned, ids in zip(shards, _global_ids(shards), strict=True)}
+    groups = [group["params"] for group in full["param_groups"]]
+    if len(groups) == 1 and sorted(groups[0]) != sorted(id_map):  # fairscale leaves out unflattened parameters.
+        groups = [list(by_first_id)]
+    return [[by_first_id[i] for i in group if i in by_first_id] for group in groups]
+
+
+def _match_by_name(root: "Unit", full: dict[str, Any]) -> list[list[Match]]:
+    shards, weights = _owned(root), _weights_by_name(root)
+    groups = []
+    for group in full["param_groups"]:
+        names: dict[int, dict[int, str]] = {}
+        for name in group["params"]:
+            if name not in weights:
+                raise AssertionError(f"The optimizer state is for a parameter {name!r}, which the model does not have")
+            shard, position = weights[name]
+            names.setdefault(shard, {})[position] = name
+        order = list(names)
+        # The saved order is that of the old wrapping. Only code that makes several groups is likely to choose its own.
+        if len(full["param_groups"]) == 1 and order != sorted(order):
+            order.sort()
+            warn_once(
+                "This optimizer state was saved with other wrapping, or lists its parameters in another order. It is "
+                "now in the order of model.parameters(); for an optimizer with its own order, use convert --ranks."
+            )
+        groups.append([_checked_match(shards[shard], names[shard], full["state"]) for shard in order])
+    return groups
+
+
+def _weights_by_name(root: "Unit") -> dict[str, tuple[int, int]]:
+    """For every name of a weight in the model without FSDP: the number of its shard, and its position in that."""
+    paths: dict[torch.nn.Module, list[str]] = {}
+    for path, module in root.named_modules(remove_duplicate=False):
+        paths.setdefault(module, []).append(path)
+    weights = {}
+    for shard, (_, bundle) in enumerate(_owned(root)):
+        for position, slots in enumerate(bundle.slots):
+            for module, attribute, _ in slots:
+                for path in paths[module]:
+                    weights[clean_key(join_key(path, attribute))] = shard, position
+    return weights
+
+
+def _checked_match(owned: Owned, names: dict[int, str], state: dict[str, Any]) -> Match:
+    """A flat shard has one group, one step count and one kind of state, for all of its weights."""
+    shapes, keys = owned[1].shapes, [names[position] for position in sorted(names)]
+    entries = [state.get(key, {}) for key in keys]
+    kinds = {(frozenset(entry), float(entry.get("step", 0))) for entry in entries}
+    if len(keys) != len(shapes) or len(kinds) > 1:
+        raise AssertionError(
+            f"{keys[0]!r} is flattened together with weights that the optimizer state lacks, has in another group or "
+            "has at another step. Wrap the model as it was wrapped for that optimizer, or use flatten_parameters=False."
+        )
+    for key, entry, shape in zip(keys, entries, shapes, strict=True):
+        for value in entry.values():
+            if isinstance(value, torch.Tensor) and value.dim() > 0 and value.shape != shape:
+                raise AssertionError(f"The optimizer state of {key!r} has shape {list(value.shape)}, not {list(shape)}")
+    return Match(owned, keys)
 
 
 def _shard_value(unit: "Unit", bundle: Bundle, name: str, values: Sequence[Any]) -> Any:
     first = values[0]
     if isinstance(first, list) and first and isinstance(first[0], torch.Tensor):
         return first[unit.rank if unit.rank < len(first) else 0]
+    if name == "step" and isinstance(first, float):  # Gathering made it a number. One that always was is an int.
+        return torch.tensor(first)
     if name == "step" or not isinstance(first, torch.Tensor):
         return first
     if first.dim() == 0 and [value.numel() for value in values] != bundle.numels:
