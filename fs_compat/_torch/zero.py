@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fs_compat._messages import warn_once
 from fs_compat._torch.gradient_hooks import broadcast_together
 from fs_compat._torch.support import private
 
@@ -42,30 +43,55 @@ class PartitionedOptimizer(ZeroRedundancyOptimizer):
         return self._partition_parameters()
 
     def refresh_trainable(self) -> None:
-        """Take note of parameters that were unfrozen or moved. `step` does so too."""
-        parameters = self._all_params
-        self._default_device = parameters[0].device
-        self._is_trainable_mask = self._get_is_trainable_mask()
-        # One that is frozen again still moves while its owner has a gradient for it.
-        self._ever_trainable.update(parameter for parameter in parameters if parameter.requires_grad)
+        """Take note of parameters that were unfrozen or moved. `step` does so too, which fairscale's did not."""
+        self._note_trainable()
+        self._default_device = self._all_params[0].device
+        # fairscale sent the memory that the trainable parameters had at this point, and no other.
+        self._addresses = {p: p.data_ptr() for p in self._all_params if p.requires_grad}
 
     def step(self, closure: Callable[[], float] | None = None, **kwargs: Any) -> float | None:  # type: ignore[override]
         """Update this rank's parameters, and exchange them. Keywords go to the wrapped optimizer."""
-        self.refresh_trainable()
+        if self._default_device.type != self._all_params[0].device.type:  # The one change that fairscale noticed.
+            self.refresh_trainable()
+        self._note_trainable()
         loss = self._local_step(closure=closure, **kwargs)
         self._sync_params()
+        self._warn_if_fairscale_drifted()
         return loss
+
+    def _note_trainable(self) -> None:
+        self._is_trainable_mask = self._get_is_trainable_mask()
+        # One that is frozen again still moves while its owner has a gradient for it.
+        self._ever_trainable.update(parameter for parameter in self._all_params if parameter.requires_grad)
+
+    def _warn_if_fairscale_drifted(self) -> None:
+        for parameter in self._ever_trainable if self.world_size > 1 else ():
+            if parameter.grad is not None and self._addresses.get(parameter) != parameter.data_ptr():
+                warn_once(
+                    "OSS sends every updated parameter to all ranks. fairscale left out those that were unfrozen, cast"
+                    " or given new data since refresh_trainable(), and those frozen with a gradient, and the ranks"
+                    " drifted apart. So results will differ from a run there."
+                )
 
     def _owner_of_each(self) -> dict[torch.Tensor, int]:
         return self._param_to_rank
 
-    def _gather_state(self, recipient: int | None) -> None:
-        self.refresh_trainable()
-        ZeroRedundancyOptimizer.consolidate_state_dict(self, recipient or 0)
-        if recipient is None:
-            box = [self._all_state_dicts]
-            dist.broadcast_object_list(box, dist.get_global_rank(self.process_group, 0), self.process_group)
-            self._all_state_dicts = box[0]
+    def _own_state(self) -> dict[str, Any]:
+        self._sync_param_groups(self.param_groups, self.optim.param_groups)
+        return self.optim.state_dict()
+
+    def _gather_state(self, own: dict[str, Any], recipient: int | None) -> None:
+        """torch's own returns before its copies reach the CPU, and unpacks each rank's state on the GPU."""
+        self._all_state_dicts = []
+        first = self._all_params[0]
+        device = first.device if first.is_cuda else None  # Otherwise torch picks one that the backend takes.
+        for rank in range(self.world_size):
+            box = [own]
+            if rank != recipient:
+                source = dist.get_global_rank(self.process_group, rank)
+                dist.broadcast_object_list(box, source, self.process_group, device)
+            if recipient in (None, self.rank):
+                self._all_state_dicts.append(box[0])
 
     def _has_gathered_state(self) -> bool:
         return bool(self._all_state_dicts)

@@ -8,7 +8,7 @@ from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 from fs_compat._messages import warn_once
-from fs_compat._torch.scaling import AgreeingScaler, new_optimizer_record
+from fs_compat._torch.scaling import AgreeingScaler, has_gradients_on_cpu, new_optimizer_record
 
 __all__ = ["GradScaler", "OptState", "ShardedGradScaler"]
 
@@ -32,6 +32,13 @@ class _Scaler(AgreeingScaler):
             )
         torch.amp.GradScaler.__init__(self, device, init_scale, growth_factor, backoff_factor, growth_interval, enabled)
 
+    def _warn_if_overruled(self, overflow: torch.Tensor, anywhere: torch.Tensor) -> None:
+        if anywhere != overflow:
+            warn_once(
+                f"{type(self).__name__} skips this step on every rank, since one overflowed. fairscale's skipped it"
+                " only there, so results will differ from a run on fairscale."
+            )
+
 
 class GradScaler(_Scaler):
     """torch's scaler, which also takes fp16 gradients. Where they are sharded, all ranks skip a step together."""
@@ -43,11 +50,7 @@ class GradScaler(_Scaler):
             anywhere = _on_any_rank(overflow, None)
         else:
             return overflow
-        if anywhere != overflow:
-            warn_once(
-                "GradScaler skips this step on every rank, since one overflowed. fairscale's skipped it only there,"
-                " so results will differ from a run on fairscale."
-            )
+        self._warn_if_overruled(overflow, anywhere)
         return anywhere
 
 
@@ -67,7 +70,10 @@ class ShardedGradScaler(_Scaler):
         self.group = process_group
 
     def _agree(self, optimizer: Optimizer, overflow: torch.Tensor) -> torch.Tensor:
-        return _on_any_rank(overflow, self.group)
+        anywhere = _on_any_rank(overflow, self.group)
+        if torch.cuda.is_available() and has_gradients_on_cpu(optimizer):  # Elsewhere fairscale's ranks agreed too.
+            self._warn_if_overruled(overflow, anywhere)
+        return anywhere
 
 
 def _on_any_rank(overflow: torch.Tensor, group: Any) -> torch.Tensor:

@@ -1,13 +1,14 @@
 """fairscale's sharded optimizer, on torch's ZeroRedundancyOptimizer."""
 
 import copy
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.optim import SGD, Optimizer
+from torch.optim import SGD, AdamW, Optimizer
 
 from fs_compat._messages import warn_once
 from fs_compat._torch.zero import PartitionedOptimizer
@@ -41,7 +42,7 @@ class OSS(PartitionedOptimizer):
             raise ValueError("OSS needs a process group. Call torch.distributed.init_process_group first.")
         if dist.get_rank(group) < 0:
             raise ValueError(f"Rank {dist.get_rank()} is not in the group given to OSS. Build it on the members only.")
-        super().__init__(params, optim, group, default)
+        super().__init__(params, optim, group, _constructor_options(optim, default))
         self.group = self.process_group
         self.backend = dist.get_backend(self.group)
         self.broadcast_fp16 = broadcast_fp16
@@ -56,6 +57,8 @@ class OSS(PartitionedOptimizer):
         """Add a group, and share it out. Call it on every rank."""
         super().add_param_group(param_group)
         self._first_clipped = None
+        if self.initialized:
+            self.refresh_trainable()
 
     def clip_grad_norm(
         self, max_norm: float, norm_type: float = 2.0, filter_params_fn: Callable[[Any], Any] | None = None
@@ -97,7 +100,8 @@ class OSS(PartitionedOptimizer):
         """Gather the state on one rank of the group, or with -1 on all. Call it on every rank."""
         if not -1 <= recipient_rank < self.world_size:
             raise ValueError(f"recipient_rank is {recipient_rank}, but the group has {self.world_size} ranks.")
-        self._gather_state(None if recipient_rank == -1 else recipient_rank)
+        own = recursive_copy_to_device(self._own_state(), False, torch.device("cpu"))
+        self._gather_state(own, None if recipient_rank == -1 else recipient_rank)
 
     def state_dict(self, all_ranks: bool = False) -> dict[str, Any]:
         """Return the state as last consolidated, in the format of an unsharded optimizer.
@@ -122,6 +126,18 @@ class OSS(PartitionedOptimizer):
                 if owners[parameter] == self.rank and state_dict["state"].get(key):
                     share[parameter] = _placed(state_dict["state"][key], parameter.device, group)
         self._adopt_state(share)
+
+
+def _constructor_options(optim: type[Optimizer], options: dict[str, Any]) -> dict[str, Any]:
+    """Trainers pass another optimizer's `defaults`, to which torch has added settings that the class does not take."""
+    implied = {"differentiable": False}  # Added by loading a state.
+    if isinstance(optim, type) and issubclass(optim, AdamW):
+        implied["decoupled_weight_decay"] = True
+    options = dict(options)
+    for name, value in implied.items():
+        if options.get(name) is value and name not in inspect.signature(optim).parameters:
+            del options[name]
+    return options
 
 
 def _placed(state: dict[str, Any], device: torch.device, group: dict[str, Any]) -> dict[str, Any]:

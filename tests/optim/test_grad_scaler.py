@@ -113,3 +113,6 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(world_size):
             assert [first[0], skipped[0], last[0]] == [64, 32, 32]
             assert_same(skipped[1], first[1])
             assert not any(torch.equal(last[1][key], value) for key, value in skipped[1].items())
+    assert any(
+        warning.startswith("GradScaler skips") for warning in scenario.warned("overflow_on_one_rank", world_size)
+    )

@@ -196,6 +196,70 @@ def test_parameters_unfrozen_later_are_clipped_and_shared():
     assert "counts every gradient" in warning
 
 
+def after(change, refresh):
+    """Whether the ranks still agree when `change` has been made to a model whose first layer was frozen."""
+
+    def job(lib):
+        net = model()
+        net[0].requires_grad_(False)
+        optimizer = oss(lib, net.parameters(), lr=0.1)
+        change(net)
+        if refresh:
+            optimizer.refresh_trainable()
+        every = [None] * dist.get_world_size()
+        dist.all_gather_object(every, train(DDP(net), optimizer)[1])
+        return all(torch.equal(value, every[-1][key]) for key, value in every[0].items())
+
+    return job
+
+
+changed = Scenarios()
+CHANGES = {
+    "unfrozen": lambda net: net.requires_grad_(True),
+    "cast": lambda net: net.double(),
+    "given new data": lambda net: setattr(net[2].weight, "data", net[2].weight.data * 2),
+}
+for name, change in CHANGES.items():
+    changed[name], changed[f"{name} and refreshed"] = after(change, False), after(change, True)
+
+
+@pytest.mark.parametrize("name", changed)
+def test_warns_exactly_where_fairscales_ranks_drifted_apart(name):
+    refreshed = name.endswith("refreshed")
+    assert changed.theirs(name, 2) == [refreshed] * 2
+    assert changed.ours(name, 2) == [True] * 2
+    assert ["drifted apart" in warning for warning in changed.warned(name, 2)] == [True] * (not refreshed)
+    assert changed.warned(name, 1) == []
+
+
+class TunedAdamW(AdamW):
+    def __init__(self, params, **options):
+        super().__init__(params, **{**options, "eps": 1e-6})
+
+
+@scenario.without_oracle
+def rebuilt_from_an_optimizer(lib):
+    """As Lightning does it."""
+    kinds = [AdamW, TunedAdamW, Adam, functools.partial(Adam, weight_decay=0.1, decoupled_weight_decay=True)]
+    kinds += [getattr(torch.optim, name) for name in ("SGD", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adafactor")]
+    results = []
+    for kind in kinds:
+        net, plain = model(), model()
+        given = kind(net.parameters(), lr=0.01)
+        given.load_state_dict(given.state_dict())
+        optimizer = oss(lib, params=given.param_groups, optim=type(given), **given.defaults)
+        results.append((train(DDP(net), optimizer), train(DDP(plain), kind(plain.parameters(), lr=0.01))))
+    wrong = [{"weight_decya": 0.1}, {"decoupled_weight_decay": False}]
+    return results, [error_of(oss, lib, model().parameters(), AdamW, **options)[0] for options in wrong]
+
+
+def test_takes_the_groups_and_defaults_of_torchs_optimizers():
+    for results, errors in scenario.ours("rebuilt_from_an_optimizer", 2):
+        for sharded, plain in results:
+            assert_same(sharded, plain)
+        assert errors == ["TypeError"] * 2
+
+
 @scenario.without_oracle
 def mistakes(lib):
     optimizer = oss(lib, model().parameters(), lr=0.1)

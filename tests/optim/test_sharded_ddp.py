@@ -1,6 +1,7 @@
 """ShardedDataParallel gives what fairscale's gives without buckets, and what DDP gives where fairscale is wrong."""
 
 import contextlib
+import functools
 import gc
 import weakref
 
@@ -106,6 +107,16 @@ def members_and_casting(lib):
     return net.label, net.module is inner, net.device_type, net.is_multi_device_module, gradients(net)
 
 
+@scenario
+def a_gradient_that_requires_a_gradient(lib):
+    net, _ = sharded(lib, model())
+    weight = net.module[0].weight
+    weight.grad = torch.ones_like(weight, requires_grad=True)
+    errors = [error_of(net, batch(0)), error_of(net.eval(), batch(0)), error_of(net.train(), batch(0))]
+    weight.grad = None
+    return [error and (error[0], "don't require grad" in error[1]) for error in errors], net(batch(0)).detach()
+
+
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 @pytest.mark.parametrize("name", scenario.with_oracle())
 def test_matches_fairscale(name, world_size):
@@ -154,7 +165,84 @@ def awkward_models(lib):
 def test_awkward_models_train_as_on_one_process(world_size):
     for results, plain in scenario.ours("awkward_models", world_size):
         assert_same(results, [plain] * 3, TOLERANCE[torch.float32])
-    assert len(scenario.warned("awkward_models", world_size)) == (2 if world_size > 1 else 0)
+    warned = scenario.warned("awkward_models", world_size)
+    assert len(warned) == (5 if world_size > 1 else 0)
+    for fragment in ["used again", "too early", "different parameters", "earlier backward pass", "are None"]:
+        assert sum(fragment in warning for warning in warned) == (world_size > 1), fragment
+
+
+def layer():
+    return nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+
+
+def reused(wrap):
+    block = wrap(layer())
+    return nn.Sequential(block, block, layer())
+
+
+def tied(wrap):
+    net = nn.Sequential(layer(), wrap(layer()), layer(), layer())
+    net[2][0].weight = net[1][0].weight
+    return net
+
+
+class ByHand(nn.Sequential):
+    def forward(self, x):
+        return torch.utils.checkpoint.checkpoint(self[1], self[0](x), use_reentrant=True)
+
+
+checkpointed = Scenarios()
+CHECKPOINTED = {
+    "last": (lambda wrap: nn.Sequential(layer(), wrap(layer())), ["too early"]),
+    "last, by hand": (lambda wrap: ByHand(layer(), layer()), ["too early"]),
+    "reused": (reused, ["used again"]),
+    "reused inside another": (lambda wrap: nn.Sequential(wrap(reused(wrap)), layer()), ["used again"]),
+    "tied": (tied, ["used again"]),
+    "before a head": (lambda wrap: nn.Sequential(layer(), wrap(layer()), wrap(layer()), layer()), []),
+    "nested before a head": (lambda wrap: nn.Sequential(wrap(nn.Sequential(layer(), wrap(layer()))), layer()), []),
+}
+
+
+def first_gradients(build, lib):
+    """This rank's gradients with the default buckets, and those of DDP with no checkpoints."""
+    torch.manual_seed(0)
+    net, optimizer = sharded(lib, build(lib.checkpoint_wrapper), reduce_buffer_size=2**23)
+    torch.manual_seed(0)
+    plain = nn.parallel.DistributedDataParallel(build(lambda module: module))
+    for each in (net, plain):
+        loss_of(each, 0).backward()
+    owned = {id(p) for p in optimizer.optim.param_groups[0]["params"]}
+    pairs = [(p.grad, q.grad) for p, q in zip(net.parameters(), plain.parameters(), strict=True) if id(p) in owned]
+    return all(torch.allclose(*pair, atol=1e-7) for pair in pairs)
+
+
+for name, (build, _) in CHECKPOINTED.items():
+    checkpointed[name] = functools.partial(first_gradients, build)
+
+
+@pytest.mark.parametrize("name", CHECKPOINTED)
+def test_checkpoints_warn_where_fairscale_was_wrong(name):
+    fragments, warned = CHECKPOINTED[name][1], checkpointed.warned(name, 2)
+    assert checkpointed.ours(name, 2) == [True, True]
+    assert len(warned) == len(fragments) and all(map(str.__contains__, warned, fragments)), warned
+    assert checkpointed.warned(name, 1) == []
+    if not fragments:  # In the other cases fairscale races with its own messages, so it is sometimes right.
+        assert checkpointed.theirs(name, 2) == [True, True]
+
+
+@scenario.without_oracle
+def a_parameter_that_no_rank_uses(lib):
+    inner = model()
+    inner.unused = nn.Parameter(torch.ones(2))
+    net, _ = sharded(lib, inner, reduce_buffer_size=2**23)
+    loss_of(net, 0).backward()
+    return inner.unused.grad
+
+
+def test_an_unused_parameter_has_no_gradient_and_buckets_say_so():
+    assert scenario.ours("a_parameter_that_no_rank_uses", 2) == [None, None]
+    [warning] = scenario.warned("a_parameter_that_no_rank_uses", 2)
+    assert "gave unused parameters zeros" in warning
 
 
 @scenario.without_oracle

@@ -14,12 +14,14 @@ import torch
 import torch.distributed as dist
 
 from fs_compat._messages import warn_once
+from fs_compat._torch.autograd import current_pass
 from fs_compat._torch.gradient_hooks import after_backward
 from fs_compat._torch.recomputation import times_written
 
 # Set on an owner's gradient while it holds an average. The value is its write count at that time.
 _AVERAGED = "_fs_compat_averaged"
 _MOST_IN_FLIGHT = 2
+_FEWEST_BUCKETS = 8
 
 
 class Settings(NamedTuple):
@@ -41,6 +43,7 @@ class OwnerReduction:
 
     def __init__(self, owners: dict[torch.Tensor, int], settings: Settings, is_paused: Callable[[], bool]) -> None:
         self.has_unreduced = False
+        self.checkpointed: set[torch.Tensor] | None = None  # Until a forward has shown them.
         self._owners, self._settings, self._is_paused = owners, settings, is_paused
         self._rank, self._world_size = settings.group.rank(), settings.group.size()
         self._fill_buckets(list(reversed(owners)))
@@ -75,6 +78,12 @@ class OwnerReduction:
         for output in outputs:
             if output.grad_fn is not None:
                 output.register_hook(_weak_hook(self._queue_end))
+
+    def note_checkpoints(self, inside: set[torch.Tensor], reused: set[torch.Tensor]) -> None:
+        """On fairscale each checkpoint had a backward pass of its own, and only a weight's first gradient was sent."""
+        self.checkpointed = inside
+        if not reused.isdisjoint(self._owners):
+            self._warn_of_checkpoints("left out part of the gradient of a weight that is used again outside one")
 
     def reduce_rest(self) -> None:
         """Send the buckets that are still here, with zeros for the gradients that this rank lacks."""
@@ -111,6 +120,8 @@ class OwnerReduction:
         if self._is_paused():
             return
         self._queue_end()
+        if not self._arrived and (parameter in (self.checkpointed or ()) or current_pass() != self._outermost_pass):
+            self._warn_of_checkpoints("finished too early when the first gradient came from inside one")
         self._arrived[parameter] = None
         self._arrivals[self._bucket_of[parameter]] += 1
         while self._next < len(self._buckets) and self._arrivals[self._next] == len(self._buckets[self._next]):
@@ -118,7 +129,7 @@ class OwnerReduction:
 
     def _queue_end(self) -> None:
         if not self._end_is_queued:
-            self._end_is_queued = True
+            self._end_is_queued, self._outermost_pass = True, current_pass()
             after_backward(self._end_backward)
 
     def _end_backward(self) -> None:
@@ -171,6 +182,11 @@ class OwnerReduction:
                 if not users:
                     parameter.grad = None
                     self._warn_of_fairscales_buckets()
+                elif users < self._world_size:
+                    warn_once(
+                        "The ranks used different parameters, and ShardedDataParallel averages each with zeros from"
+                        " the other ranks. fairscale could hang or mix up their gradients, so results may differ."
+                    )
 
     def _adopt_first_ranks_order(self) -> None:
         """A bucket that is late holds up those behind it, and their memory with them."""
@@ -184,10 +200,12 @@ class OwnerReduction:
     def _fill_buckets(self, parameters: list[torch.Tensor]) -> None:
         buckets: list[list[torch.Tensor]] = []
         filling: dict[object, tuple[list[torch.Tensor], int]] = {}
+        # A bucket is a copy. With a small model it must not hold, and so double, most of the gradients.
+        limit = min(self._settings.bucket_size, sum(map(torch.numel, parameters)) // _FEWEST_BUCKETS)
         for parameter in parameters:
             kind = (self._owners[parameter], parameter.dtype, parameter.device)
             bucket, size = filling.get(kind, ([], 0))
-            if not bucket or size + parameter.numel() > self._settings.bucket_size:
+            if not bucket or size + parameter.numel() > limit:
                 bucket, size = [], 0
                 buckets.append(bucket)
             bucket.append(parameter)
@@ -207,6 +225,13 @@ class OwnerReduction:
                 " does. Outside no_sync() fairscale got that sum wrong, so results will differ from a run there."
             )
         self._has_looked = True
+
+    def _warn_of_checkpoints(self, fault: str) -> None:
+        if self._world_size > 1:
+            warn_once(
+                f"ShardedDataParallel averages every gradient around checkpoints. fairscale's {fault},"
+                " so results may differ from a run there."
+            )
 
     def _warn_of_fairscales_buckets(self) -> None:
         if self._settings.bucket_size > 0 and self._world_size > 1:

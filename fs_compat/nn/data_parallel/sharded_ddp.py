@@ -1,5 +1,6 @@
 """Data parallelism in which each rank keeps only the gradients that its sharded optimizer needs."""
 
+import collections
 import contextlib
 import logging
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from torch import nn
 from fs_compat._messages import warn_once
 from fs_compat._torch.gradient_hooks import broadcast_together
 from fs_compat.internal._nested import take_tensors
+from fs_compat.nn.checkpoint._passes import recorded_calls
 from fs_compat.nn.data_parallel._owner_reduction import OwnerReduction, Settings
 
 if TYPE_CHECKING:  # Importing torch's ZeroRedundancyOptimizer is slow, and most users of `nn` never need it.
@@ -75,6 +77,8 @@ class ShardedDataParallel(nn.Module):
             broadcast_together([value for value in module.state_dict().values() if torch.is_tensor(value)], 0, group)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if self._pause.evaluating:
+            self._refuse_gradients_with_graphs()
         self._pause.evaluating = not self.training
         if self._reduction is None or not self._reduction.is_open:
             self.refresh_trainable()
@@ -84,13 +88,20 @@ class ShardedDataParallel(nn.Module):
             self.refresh_trainable()
         if self._broadcasts_buffers and not self._pause.accumulating:
             self.sync_buffers(blocking=True)
-        output = self.module(*inputs, **kwargs)
-        if self._reduction is not None and self.training and torch.is_grad_enabled():
-            self._reduction.expect_backward(take_tensors(output)[0])
+        if self._reduction is None or not self.training or not torch.is_grad_enabled():
+            return self.module(*inputs, **kwargs)
+        if self._reduction.checkpointed is None:
+            with recorded_calls() as checkpoints:
+                output = self.module(*inputs, **kwargs)
+            self._reduction.note_checkpoints(*_checkpointed_parameters(self.module, checkpoints))
+        else:
+            output = self.module(*inputs, **kwargs)
+        self._reduction.expect_backward(take_tensors(output)[0])
         return output
 
     def refresh_trainable(self) -> None:
         """Take note of parameters that were frozen, unfrozen, cast or added to an optimizer."""
+        self._refuse_gradients_with_graphs()
         for optimizer in self._sharded_optimizers:
             optimizer.refresh_trainable()
         owners = self._owners()
@@ -154,6 +165,14 @@ class ShardedDataParallel(nn.Module):
     def _owners(self) -> dict[torch.Tensor, int]:
         return {p: rank for optimizer in self._sharded_optimizers for p, rank in optimizer._owner_of_each().items()}
 
+    def _refuse_gradients_with_graphs(self) -> None:
+        for parameter in self._owners() if self.training else ():
+            if parameter.requires_grad and parameter.grad is not None and parameter.grad.requires_grad:
+                raise RuntimeError(
+                    "ShardedDataParallel only works with gradients that don't require grad, since averaging them is"
+                    " not differentiable. Detach them, or set them to None, before the forward."
+                )
+
     def _describe_trainable(self) -> list[tuple[int, torch.dtype, torch.device]]:
         return [(id(p), p.dtype, p.device) for p in self._owners() if p.requires_grad]
 
@@ -166,6 +185,22 @@ class _Pause:
 
     def __call__(self) -> bool:
         return self.accumulating or self.evaluating
+
+
+def _checkpointed_parameters(model: nn.Module, calls: list[nn.Module]) -> tuple[set[torch.Tensor], set[torch.Tensor]]:
+    """The parameters inside the checkpoints that a forward called, and those that more than one of its parts used."""
+    uses: collections.Counter[torch.Tensor] = collections.Counter()
+    checkpoints = set(calls)
+    for part in calls if model in checkpoints else [model, *calls]:
+        own: set[torch.Tensor] = set()
+        waiting = [part]
+        while waiting:
+            module = waiting.pop()
+            own.update(module.parameters(recurse=False))
+            waiting += [child for child in module.children() if child not in checkpoints]
+        uses.update(own)
+    inside: set[torch.Tensor] = {parameter for module in checkpoints for parameter in module.parameters()}
+    return inside, {parameter for parameter, count in uses.items() if count > 1}
 
 
 def _check_optimizers(optimizers: "list[OSS]", group: Any) -> None:
