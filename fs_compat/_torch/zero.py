@@ -78,7 +78,7 @@ class PartitionedOptimizer(ZeroRedundancyOptimizer):
 
     def _own_state(self) -> dict[str, Any]:
         self._sync_param_groups(self.param_groups, self.optim.param_groups)
-        return self.optim.state_dict()
+        return dict(self.optim.state_dict())
 
     def _gather_state(self, own: dict[str, Any], recipient: int | None) -> None:
         """torch's own returns before its copies reach the CPU, and unpacks each rank's state on the GPU."""

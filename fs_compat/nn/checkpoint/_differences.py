@@ -95,7 +95,8 @@ def check_detached(module: nn.Module, arguments: Sequence[Any], result: Any, off
 
 def _is_a_flat_unit(module: nn.Module) -> bool:
     """Whether the module holds all the trainable weights of a flat parameter, under the names that it has for them."""
-    names, flat_names = set(), set()
+    names: set[str] = set()
+    flat_names: set[str] = set()
     for path, part in module.named_modules(prefix=INNER):
         for name, value in vars(part).items():
             if isinstance(value, torch.Tensor) and isinstance(flat := storage_owner(value), FlatParameter):
