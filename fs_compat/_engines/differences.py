@@ -26,19 +26,25 @@ def branches_by_rank() -> None:
     )
 
 
+def replaced_shard() -> None:
+    _warn(
+        "The `.data` of a sharded parameter was replaced, not changed in place. fairscale dropped such a change after "
+        "one forward at most; fs_compat keeps it, at the cost of setting up again (`p.data.copy_(...)` is quicker)."
+    )
+
+
+def offloaded_gradients_add_up() -> None:
+    _warn("With offloaded parameters fairscale kept only the last backward's gradient; fs_compat adds them up.")
+
+
 def check_before_backward(shards: Sequence[torch.Tensor], settings: Settings) -> None:
     if settings.world_size == 1 and settings.divisor != 1 and settings.compute_dtype is None:
         _warn(
             "On one rank fairscale applied its gradient divide factors once more at every step; fs_compat does so once."
         )
     for shard in shards:
-        if (gradient := shard.grad) is None:
-            continue
-        if settings.world_size > 1 and not shard.requires_grad:
+        if settings.world_size > 1 and shard.grad is not None and not shard.requires_grad:
             _warn(
                 "A frozen unit still has a gradient from before. fairscale hid it from zero_grad() "
                 "and added it to the next one; fs_compat leaves it in `.grad`."
             )
-        # A glance is enough to tell a gradient from one that was zeroed.
-        if settings.offload and gradient.is_cpu and gradient.flatten()[:4096].any():
-            _warn("With offloaded parameters fairscale kept only the last backward's gradient; fs_compat adds them up.")

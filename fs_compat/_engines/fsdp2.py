@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor
 
 from fs_compat._engines import differences
-from fs_compat._engines.protocol import Body, Settings, StandIn
+from fs_compat._engines.protocol import Body, Root, Settings, StandIn
 from fs_compat._engines.swap import Swap
 from fs_compat._shards.bundle import Bundle
 from fs_compat._torch import fsdp2 as insides
@@ -20,18 +20,29 @@ from fs_compat._torch import fsdp2 as insides
 _mesh_of = functools.lru_cache(maxsize=16)(DeviceMesh.from_group)
 
 
+def _fully_shard(stand_in: StandIn, settings: Settings) -> Any:
+    device = settings.device
+    with contextlib.nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device):
+        return fsdp.fully_shard(
+            stand_in,
+            mesh=_mesh_of(settings.group, device.type),
+            reshard_after_forward=settings.reshard,
+            mp_policy=fsdp.MixedPrecisionPolicy(
+                settings.compute_dtype, settings.reduce_dtype, cast_forward_inputs=False
+            ),
+            offload_policy=fsdp.CPUOffloadPolicy() if settings.offload else fsdp.OffloadPolicy(),
+        )
+
+
 class _Parameter(Swap):
     """The user's plain shard, the DTensor that torch keeps over the same memory, and the gradient between them."""
 
-    def __init__(self, bundle: Bundle, mesh: DeviceMesh) -> None:
+    def __init__(self, bundle: Bundle, placeholder: DTensor) -> None:
         super().__init__(bundle.parameter)
-        self._bundle, self._mesh = bundle, mesh
-        self.distributed = nn.Parameter(self._distribute(self.local))
+        self._bundle = bundle
+        self.distributed: Any = nn.Parameter(insides.distribute_like(placeholder, self.local))
         self._gathered: Any = None
         self._left_unreduced = self._has_gradient = False
-
-    def _distribute(self, local: torch.Tensor) -> DTensor:
-        return DTensor.from_local(local, self._mesh, [Shard(0)], run_check=False)
 
     def follow(self, gathered: nn.Parameter) -> None:
         """torch frees and refills the memory of `gathered` in place, so one view of it serves for good."""
@@ -46,7 +57,7 @@ class _Parameter(Swap):
             if self._left_unreduced and not hasattr(self.parameter, "_is_shared"):  # zero_grad() came in between.
                 self.distributed.grad = None
         elif gradient.shape == self.local.shape and not self._left_unreduced:
-            self.distributed.grad, self.parameter.grad = self._distribute(gradient), None
+            self.distributed.grad, self.parameter.grad = insides.distribute_like(self.distributed, gradient), None
         self._has_gradient = self.distributed.grad is not None
 
     def send_gradient(self) -> None:
@@ -71,36 +82,29 @@ class _Parameter(Swap):
 
 class Fsdp2:
     def __init__(self, bundles: Sequence[Bundle], settings: Settings) -> None:
-        self._settings, shards = settings, [bundle.parameter for bundle in bundles]
-        mesh = _mesh_of(settings.group, settings.device.type)
+        self._settings = settings
         # torch's own shards are replaced below, so they need no memory.
-        stand_in: Any = StandIn(shards, settings.world_size, "meta")
-        self.module: Any = stand_in
-        on_gpu = settings.device.type != "cpu"
-        with torch.get_device_module(settings.device).device(settings.device) if on_gpu else contextlib.nullcontext():
-            fsdp.fully_shard(
-                stand_in,
-                mesh=mesh,
-                reshard_after_forward=settings.reshard,
-                mp_policy=fsdp.MixedPrecisionPolicy(
-                    settings.compute_dtype, settings.reduce_dtype, cast_forward_inputs=False
-                ),
-                offload_policy=fsdp.CPUOffloadPolicy() if settings.offload else fsdp.OffloadPolicy(),
-            )
-        self._parameters = [_Parameter(bundle, mesh) for bundle in bundles]
-        for name, parameter in zip(self.module.names, self._parameters, strict=True):
-            setattr(self.module, name, parameter.distributed)
+        shards = [bundle.parameter for bundle in bundles]
+        wholes = [shard.new_empty(shard.numel() * settings.world_size, device="meta") for shard in shards]
+        self.module = _fully_shard(StandIn(wholes), settings)
+        self._parameters: list[_Parameter] = []
+        for name, bundle in zip(self.module.names, bundles, strict=True):
+            self._parameters.append(_Parameter(bundle, getattr(self.module, name)))
+            setattr(self.module, name, self._parameters[-1].distributed)
         # gloo has no scaled sum, and under some releases of torch it sums when asked for a mean.
         self.module.set_force_sum_reduction_for_comms(True)
         self.module.set_gradient_divide_factor(settings.divisor)
-        self._reduce = insides.reducer(self.module) if shards else None
+        self._reduce = insides.reducer(self.module)
         self._queue_final_callback = insides.final_callback_queuer(self.module)
         self._sync = True
         self._in_pass = self._in_backward = self._freed_in_pass = False
 
-    def lead(self, inner: Sequence[Any]) -> None:
-        self.module.inner = nn.ModuleList(engine.module for engine in inner)
-        insides.make_root(self.module)
+    @staticmethod
+    def root_of(engines: Sequence["Fsdp2"]) -> Root:
+        root = _fully_shard(StandIn([]), engines[0]._settings)
+        root.inner = nn.ModuleList(engine.module for engine in engines)
+        insides.make_root(root)
+        return root  # type: ignore[no-any-return]
 
     def forward(self, body: Body) -> None:
         self.module(functools.partial(self._run, body))
@@ -139,8 +143,6 @@ class Fsdp2:
     def end_backward(self) -> None:
         self._in_backward = False
         self.stop()
-        if self._reduce is None:
-            return
         trained = [each for each in self._parameters if each.parameter.requires_grad]
         has_gradients = any(each.parameter.grad is not None for each in trained)
         if has_gradients and self._sync:

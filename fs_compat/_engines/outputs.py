@@ -12,10 +12,10 @@ from fs_compat._torch.autograd import hook_point
 _OPAQUE = (type(None), int, float, str, bytes, type, types.ModuleType, types.FunctionType, nn.Module)
 
 
-def backward_starts(result: Any, first_node: int) -> tuple[torch.Tensor, ...]:
-    """The tensors computed since `first_node`, in containers or in the attributes of any object."""
+def backward_starts(result: Any, numbers: range) -> tuple[torch.Tensor, ...]:
+    """The tensors computed by the nodes with these `numbers`, in containers or in the attributes of any object."""
     if isinstance(result, torch.Tensor):
-        point = hook_point(result, first_node)
+        point = hook_point(result, numbers)
         return () if point is None else (point,)
     points: dict[int, torch.Tensor] = {}
     seen: dict[int, Any] = {}
@@ -23,7 +23,7 @@ def backward_starts(result: Any, first_node: int) -> tuple[torch.Tensor, ...]:
     while waiting:
         value = waiting.pop()
         if isinstance(value, torch.Tensor):
-            if (point := hook_point(value, first_node)) is not None:
+            if (point := hook_point(value, numbers)) is not None:
                 points[id(point)] = point
         elif not isinstance(value, _OPAQUE) and id(value) not in seen:
             seen[id(value)] = value

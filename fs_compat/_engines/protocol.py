@@ -9,6 +9,8 @@ from torch import nn
 
 # Runs the user's module, and returns the outputs at which its backward starts.
 Body = Callable[[], tuple[torch.Tensor, ...]]
+# See [Note: torch's root].
+Root = Callable[[Body], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,8 +39,9 @@ class Engine(Protocol):
     During a forward or a backward, each parameter's `.data` is the gathered tensor. In between it is the shard.
     """
 
-    def lead(self, inner: Sequence["Engine"]) -> None:
-        """Become the root of these engines, which are of the same class. Called once, or never on those led."""
+    @staticmethod
+    def root_of(engines: Sequence[Any]) -> Root:
+        """Put these engines, which are of this class and on one device, under a root. Called once for each engine."""
 
     def forward(self, body: Body) -> None:
         """Gather, call `body`, and free if the settings say so."""
@@ -65,11 +68,10 @@ class Engine(Protocol):
 class StandIn(nn.Module):
     """See [Note: the stand-in module]."""
 
-    def __init__(self, shards: Sequence[torch.Tensor], world_size: int, device: torch.device | str) -> None:
+    def __init__(self, wholes: Sequence[torch.Tensor]) -> None:
         super().__init__()
-        self.names = [f"whole_{index}" for index in range(len(shards))]
-        for name, shard in zip(self.names, shards, strict=True):
-            whole = torch.empty(shard.numel() * world_size, dtype=shard.dtype, device=device)
+        self.names = [f"whole_{index}" for index in range(len(wholes))]
+        for name, whole in zip(self.names, wholes, strict=True):
             self.register_parameter(name, nn.Parameter(whole))
 
     def forward(self, body: Body) -> tuple[torch.Tensor, ...]:

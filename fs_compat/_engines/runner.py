@@ -11,6 +11,7 @@ import torch
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from fs_compat._engines import differences
+from fs_compat._engines.offload import EarlierGradients
 from fs_compat._engines.outputs import backward_starts
 from fs_compat._engines.protocol import Engine, Settings
 from fs_compat._engines.single import Single
@@ -32,8 +33,8 @@ class TrainingState(enum.Enum):
     SUMMON_FULL_PARAMS = enum.auto()
 
 
-def _engine_for(bundles: Sequence[Bundle], settings: Settings, is_root: bool) -> Engine:
-    if settings.world_size == 1 or not (bundles or is_root):
+def _engine_for(bundles: Sequence[Bundle], settings: Settings) -> Engine:
+    if settings.world_size == 1 or not bundles:
         return Single(bundles, settings)
     # FSDP1 cuts a unit's parameters as one tensor. Only FSDP2 cuts each on its own, as fairscale does unflattened.
     if settings.engine == "fsdp1" and settings.flat:
@@ -56,6 +57,7 @@ class Call:
     def __init__(self, runner: "Runner") -> None:
         self.runner = runner
         self.start = self.end = next(_clock)
+        self.node_numbers = range(0)
         self.weights: list[Sequence[torch.Tensor]] = []
         self.backward_pass = NO_PASS
         self.result: Any = None
@@ -75,7 +77,8 @@ class Call:
         if not torch.is_grad_enabled():
             return ()
         runner.watch()
-        if starts := backward_starts(self.result, first_node):
+        self.node_numbers = range(first_node, next_node_number())
+        if starts := backward_starts(self.result, self.node_numbers):
             runner.tree.pending.add(self)
             for tensor in starts:
                 tensor.register_hook(self._begin_backward)
@@ -89,12 +92,13 @@ class Call:
 class Runner:
     """One unit's engine, and the weights that it has in place."""
 
-    def __init__(self, tree: "Tree", bundles: Sequence[Bundle], settings: Settings, is_root: bool) -> None:
+    def __init__(self, tree: "Tree", bundles: Sequence[Bundle], settings: Settings) -> None:
         self.tree, self.settings = tree, settings
         self.bundles = [bundle for bundle in bundles if bundle.numel]
         self.shards = [bundle.parameter for bundle in self.bundles]
         self.flat = [bundle for bundle in self.bundles if bundle.flat]
-        self.engine = _engine_for(self.bundles, settings, is_root)
+        self.engine = _engine_for(self.bundles, settings)
+        self._earlier_gradients = EarlierGradients(self.shards, settings.device) if settings.offload else None
         self.state = TrainingState.IDLE
         self.sync, self.holds_unreduced = True, False
         self.call: Call | None = None  # The one whose backward is under way.
@@ -115,11 +119,9 @@ class Runner:
                 differences.outdated_parameters()
             self.free()
         call, state, self.state = Call(self), self.state, TrainingState.FORWARD
-        self.tree.depth += 1
         try:
-            self.engine.forward(functools.partial(call.run, function))
+            self.tree.forward(self.engine, functools.partial(call.run, function))
         finally:
-            self.tree.depth -= 1
             self.state = state
         if self.call is None:
             self._rest_after_forward()
@@ -179,6 +181,10 @@ class Runner:
                     "returned. Return the tensors that the loss needs from the unit's forward."
                 )
 
+    def begin_pass(self) -> None:
+        if self._earlier_gradients:
+            self._earlier_gradients.set_aside()
+
     def begin_backward(self, call: Call) -> None:
         if self.call is not call:
             self.call, self._arrived, self.state = call, 0, TrainingState.BACKWARD_PRE
@@ -189,6 +195,14 @@ class Runner:
         self.call, self.state = None, TrainingState.BACKWARD_POST
         self.engine.end_backward()
         self.rest()
+
+    def finish_pass(self) -> None:
+        self.engine.finish()
+        added = self._earlier_gradients and self._earlier_gradients.add_back()
+        # On one rank no_sync() leaves an ordinary gradient, and fairscale added to that too.
+        if added and not (self.holds_unreduced and self.settings.world_size == 1):
+            differences.offloaded_gradients_add_up()
+        self.state, self.holds_unreduced = TrainingState.IDLE, not self.sync
 
     def stop(self) -> None:
         for hook in self._hooks.values():

@@ -1,27 +1,44 @@
 """Where autograd is, in a forward and in a backward pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
+from torch.autograd.graph import Node
 
 from fs_compat._torch.support import private
 
-# The number that the next node of the graph will get.
+# The number that the next node of the graph will get. Each thread counts for itself, and each GPU's backward has one.
 next_node_number: Callable[[], int] = private("torch", "_C._autograd._get_sequence_nr")
 # Reentrant checkpointing starts a backward pass within another. Outside any, this is NO_PASS.
 current_pass: Callable[[], int] = private("torch", "_C._current_graph_task_id")
 NO_PASS = -1
+current_node: Callable[[], Node] = private("torch", "_C._current_autograd_node")
 after_this_pass: Callable[[Callable[[], None]], None] = private(
     "torch.autograd", "Variable._execution_engine.queue_callback"
 )
 
 
-def hook_point(tensor: torch.Tensor, first_node: int) -> torch.Tensor | None:
-    """The tensor to hook for an output, or None if it was computed before `first_node`.
+def hook_point(tensor: torch.Tensor, numbers: range) -> torch.Tensor | None:
+    """The tensor to hook for an output, or None unless it was computed by a node with one of these `numbers`.
 
     A view loses its hooks when it is changed in place, so its base is preferred.
     """
     for candidate in (tensor._base, tensor):
-        if candidate is not None and (node := candidate.grad_fn) is not None and node._sequence_nr() >= first_node:
+        if candidate is not None and (node := candidate.grad_fn) is not None and node._sequence_nr() in numbers:
             return candidate
     return None
+
+
+def devices_of(starts: Iterable[Node], numbers: range) -> set[torch.device]:
+    """Where autograd runs the nodes `starts`, and those after them that have one of these `numbers`."""
+    devices: set[torch.device] = set()
+    seen = set(starts)
+    waiting = list(seen)
+    while waiting:
+        node = waiting.pop()
+        devices.update(gradient.device for gradient in node._input_metadata)
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen and following._sequence_nr() in numbers:
+                seen.add(following)
+                waiting.append(following)
+    return devices

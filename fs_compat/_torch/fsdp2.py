@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch.distributed.tensor import DTensor
+
 from fs_compat._torch.support import require_attributes
 
 
@@ -13,8 +16,14 @@ def _state_of(module: Any) -> Any:
     return state
 
 
+def distribute_like(template: DTensor, local: torch.Tensor) -> DTensor:
+    """`DTensor.from_local` would move an offloaded shard to the mesh's device."""
+    require_attributes(template, ["_spec"])
+    return DTensor(local, template._spec, requires_grad=False)
+
+
 def make_root(module: Any) -> None:
-    """Do now what torch does in the root's first forward, since an inner unit may run before it."""
+    """Do now what torch does in the root's first forward, so that it need not run first."""
     _state_of(module)._lazy_init()
 
 

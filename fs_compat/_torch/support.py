@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+import torch.distributed as dist
+
 from fs_compat._torch.release import RELEASE
 
 OLDEST, NEWEST_TESTED = (2, 8), (2, 16)
@@ -17,12 +19,22 @@ class UnsupportedTorchError(RuntimeError):
 
 def require_release(release: str = RELEASE) -> None:
     if tuple(map(int, re.findall(r"\d+", release)[:2])) < OLDEST:
-        raise UnsupportedTorchError(f"fs_compat cannot shard on torch {release}, which is too old. {_CURE}")
+        raise UnsupportedTorchError(f"fs_compat cannot do this on torch {release}, which is too old. {_CURE}")
+
+
+def require_distributed() -> None:
+    if not dist.is_available():
+        raise UnsupportedTorchError(
+            f"fs_compat cannot shard on torch {RELEASE}, which was built without torch.distributed. Install a build "
+            "that has it. In one process, FSDP also runs with process_group=DummyProcessGroup(rank=0, size=1)."
+        )
 
 
 def private(module: str, path: str) -> Any:
     """Fetch a name that torch does not promise to keep."""
     require_release()
+    if module.startswith("torch.distributed"):
+        require_distributed()
     try:
         found = importlib.import_module(module)
         for name in path.split("."):
@@ -37,6 +49,13 @@ def require_attributes(owner: object, names: Iterable[str]) -> None:
     for name in names:
         if not hasattr(owner, name):
             raise _moved(f"{type(owner).__name__}.{name}")
+
+
+def require_declared(owner: type, names: Iterable[str]) -> None:
+    """The same for attributes that torch only makes later, and that their class annotates."""
+    for name in names:
+        if name not in owner.__annotations__:
+            raise _moved(f"{owner.__name__}.{name}")
 
 
 def _moved(name: str) -> UnsupportedTorchError:

@@ -7,11 +7,16 @@ from typing import Any
 
 from fs_compat._messages import refuse_name
 from fs_compat._tables import names
+from fs_compat._torch.support import require_release
 
 
 def find(path: str, name: str) -> Any:
     """Import `name` from wherever the table says that `path` takes it."""
-    return getattr(importlib.import_module(f"fs_compat.{names.names_in(path)[name]}"), name)
+    try:
+        return getattr(importlib.import_module(f"fs_compat.{names.names_in(path)[name]}"), name)
+    except ImportError:
+        require_release()  # The likely cause. It is not asked first, because some names work on any torch.
+        raise
 
 
 def lazy_exports(package: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:

@@ -98,7 +98,7 @@ def _run_rank(jobs, rank, world_size, folder, port):
         if outcome.error:
             os._exit(1)
         if dist.is_initialized():
-            dist.barrier()
+            dist.barrier(device_ids=[rank])
     os._exit(0)
 
 

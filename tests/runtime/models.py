@@ -5,22 +5,32 @@ import torch.distributed as dist
 from torch import nn
 
 
+def device():
+    """tests/gpu runs many of these cases again, under NCCL."""
+    return torch.device("cuda" if dist.is_initialized() and dist.get_backend() == "nccl" else "cpu")
+
+
 def batch(step, rank=None):
     rank = dist.get_rank() if rank is None else rank
-    return torch.randn(5, 6, generator=torch.Generator().manual_seed(31 * step + rank))
+    return torch.randn(5, 6, generator=torch.Generator().manual_seed(31 * step + rank)).to(device())
 
 
 def block():
     return nn.Sequential(nn.Linear(6, 5), nn.Tanh(), nn.Linear(5, 6))
 
 
+def placed(module):
+    stays = device().type == "cpu" or any(p.is_meta for p in module.parameters())
+    return module if stays or getattr(module, "cpu_offload", False) else module.cuda()
+
+
 def unwrapped(module, **options):
-    return module
+    return placed(module)
 
 
 def sharder(lib, **shared):
     """fairscale's buckets reorder sums, so it gets none."""
-    return lambda module, **options: lib.FSDP(module, **{"bucket_cap_mb": 0, **shared, **options})
+    return lambda module, **options: placed(lib.FSDP(module, **{"bucket_cap_mb": 0, **shared, **options}))
 
 
 def stack(shard):
@@ -76,7 +86,7 @@ def train(model, optimizer=None, steps=range(3), dtype=torch.float32, backward=N
 def average_gradients(model):
     """Data parallelism by hand, for a model without FSDP."""
     for parameter in model.parameters():
-        used = torch.tensor(float(parameter.grad is not None))
+        used = torch.tensor(float(parameter.grad is not None), device=parameter.device)
         dist.all_reduce(used)
         if used:
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad

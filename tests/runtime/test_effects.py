@@ -68,7 +68,8 @@ def torch_runs_each_unit(lib):
     kinds = [
         sum(isinstance(module, kind) for module in ran) for kind in (fsdp.FullyShardedDataParallel, fsdp.FSDPModule)
     ]
-    assert kinds == {"fsdp1": [3, 3], "fsdp2": [0, 6]}[fs_compat._tables.engines.chosen_engine()]
+    # Three units, and the root that torch is given.
+    assert kinds == {"fsdp1": [4, 4], "fsdp2": [0, 8]}[fs_compat._tables.engines.chosen_engine()]
 
 
 @check

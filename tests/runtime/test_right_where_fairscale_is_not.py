@@ -5,16 +5,13 @@ import copy
 import dataclasses
 import functools
 import pickle
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import BackwardPrefetch
 from torch.utils.checkpoint import checkpoint
 
-from fs_compat.nn.data_parallel import _options
-from tests.runtime.models import Apply, batch, block, loss_of, sgd, sharder, stack, train, unwrapped, weights
+from tests.runtime.models import Apply, batch, block, device, loss_of, sgd, sharder, stack, train, unwrapped, weights
 from tests.runtime.suite import Suite, every_engine
 from tests.support.equality import TOLERANCE, assert_same
 
@@ -96,39 +93,10 @@ def backwards_in_any_order(shard):
     ]
 
 
-@case(layouts=[True])
-def backwards_in_any_order_with_the_prefetch_of_a_gpu(shard):
-    with mock.patch("fs_compat._engines.fsdp1.backward_prefetch", lambda device: BackwardPrefetch.BACKWARD_PRE):
-        return backwards_in_any_order(shard), skipped_units(shard), checkpoints_of_both_kinds(shard)
-
-
-@case(warns="adds them up")
-def offloading_as_on_a_gpu(shard):
-    """torch's offloading code runs here too, once the two things that the CPU lacks are filled in."""
-
-    def accumulate(model, step):
-        loss_of(model, step).backward()
-        loss_of(model, step + 9).backward()
-
-    def alternate(model, step):
-        model(batch(step), step % 2).square().mean().backward()
-
-    settings_of = _options.settings_of
-    with (
-        mock.patch.object(_options, "settings_of", lambda unit: dataclasses.replace(settings_of(unit), offload=True)),
-        mock.patch.object(torch.Tensor, "pin_memory", lambda self, *args, **kwargs: self),
-        mock.patch.object(torch.cpu.Stream, "synchronize", lambda self: None, create=True),
-        mock.patch.object(torch.cpu.Stream, "record_event", lambda self: torch.cpu.Event(), create=True),
-    ):
-        units = nn.ModuleList([shard(block()), shard(block())])
-        switch = shard(Apply(lambda m, x, i: m.units[i](x), units=units))
-        return train(stack(shard), backward=accumulate), train(switch, backward=alternate), skipped_units(shard)
-
-
 @case(warns="divide factors", ranks=[1], layouts=[True])
 def divide_factors_on_one_rank(shard):
     if shard is unwrapped:
-        return train(block(), backward=lambda m, step: (loss_of(m, step) / 4).backward())
+        return train(shard(block()), backward=lambda m, step: (loss_of(m, step) / 4).backward())
     return train(shard(block(), gradient_predivide_factor=4), backward=lambda m, step: loss_of(m, step).backward())
 
 
@@ -321,7 +289,7 @@ def built_on_the_meta_device(shard):
     with torch.device("meta"):
         model = stack(shard)
     assert all(p.is_meta for p in model.parameters()) and list(model.state_dict()) == list(state)
-    model.to_empty(device="cpu").load_state_dict(state)
+    model.to_empty(device=device()).load_state_dict(state)
     return train(model)
 
 
@@ -358,6 +326,16 @@ def data_replaced_in_apply(shard):
             layer.bias.data = torch.full_like(layer.bias, 0.25)
 
     return train(stack(shard).apply(initialise))
+
+
+@case(warns="of a sharded parameter was replaced")
+def data_of_shards_replaced(shard):
+    def backward(model, step):
+        for parameter in model.parameters():
+            parameter.data = parameter.data * 0.9
+        loss_of(model, step).backward()
+
+    return train(stack(shard), backward=backward)
 
 
 @case

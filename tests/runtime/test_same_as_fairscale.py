@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.runtime.models import Apply, batch, block, gradients, loss_of, sgd, sharder, stack, train, weights
+from tests.runtime.models import Apply, batch, block, gradients, loss_of, placed, sgd, sharder, stack, train, weights
 from tests.runtime.suite import Suite, every_engine
 from tests.support.equality import TOLERANCE, assert_same
 
@@ -263,7 +263,7 @@ def buffers_and_inputs_under_mixed_precision(lib):
     module = Apply(forward, layer=nn.Linear(6, 6))
     module.register_buffer("mix", torch.rand(6, 6))
     module.register_buffer("count", torch.tensor(3))
-    model, source = sharder(lib, mixed_precision=True, fp32_reduce_scatter=True)(module), nn.Linear(6, 6)
+    model, source = sharder(lib, mixed_precision=True, fp32_reduce_scatter=True)(module), placed(nn.Linear(6, 6))
     before = weights(model)
     model(source(batch(0)), wide=torch.ones(1, dtype=torch.float64)).float().sum().backward()
     return before, model.seen, source.weight.grad, gradients(model), weights(model), dict(model.local_state_dict())
@@ -335,7 +335,7 @@ def subclass_that_saves_on_rank_0_or_shards(lib):
     results = []
     for sharded in (True, False):
         with lib.enable_wrap(wrapper_cls=Custom, sharded=sharded, bucket_cap_mb=0):
-            results.append(train(stack(lib.wrap)))
+            results.append(train(placed(stack(lib.wrap))))
     return results
 
 

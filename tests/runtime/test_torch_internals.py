@@ -2,14 +2,18 @@
 
 import ast
 import importlib
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp._flat_param import FlatParameter, FlatParamHandle
 
 import fs_compat
 from fs_compat._torch import support
+from tests.runtime.suite import run
 
 PACKAGE = Path(fs_compat.__file__).parent
 
@@ -104,3 +108,70 @@ def test_one_message_for_a_torch_that_we_cannot_use():
         support.private("torch.nn", "_gone")
     with pytest.raises(support.UnsupportedTorchError, match=r"needs Linear._gone"):
         support.require_attributes(nn.Linear(1, 1), ["weight", "_gone"])
+
+
+def renaming(name):
+    """Make it look as if torch called one of FSDP1's short-lived attributes something else."""
+    if name in FlatParameter.__annotations__:
+        del FlatParameter.__annotations__[name]
+    else:
+        setattr(FlatParamHandle, name, property(fset=lambda handle, value: None))
+
+
+@pytest.mark.parametrize("name", ["_post_backward_hook_state", "_saved_grad_shard", "_ran_pre_backward_hook"])
+def test_a_renamed_attribute_of_fsdp1_is_noticed(name):
+    def job(lib):
+        renaming(name)
+        with pytest.raises(support.UnsupportedTorchError, match=rf"\.{name}, which torch .* does not have"):
+            lib.FSDP(nn.Linear(2, 2))(torch.ones(2))
+
+    run(job, "fsdp1", 2)
+
+
+TOO_OLD = """
+import torch.utils.checkpoint
+torch.__version__ = "1.12.1"
+del torch.autograd.graph.Node, torch.utils.checkpoint.CheckpointError
+"""
+WITHOUT_DISTRIBUTED = """
+import sys
+class Finder:
+    def find_spec(self, name, path, target=None):
+        if name == "torch.distributed":  # These are what its is_available() functions look for.
+            for mark in ["_c10d_init", "_rpc_init", "_dist_autograd_init"]:
+                delattr(sys.modules["torch._C"], mark)
+sys.meta_path.insert(0, Finder())
+import torch
+"""
+TRY_EACH = """
+for attempt in {!r}:
+    try:
+        exec(attempt)
+        print("works")
+    except Exception as error:
+        print(type(error).__name__, error)
+"""
+FSDP = "from fs_compat.nn.data_parallel.fully_sharded_data_parallel import FullyShardedDataParallel as FSDP"
+ALWAYS = ["import fs_compat.nn.model_parallel", "from fs_compat.nn import wrap"]
+CHECKPOINT = "from fs_compat.nn import checkpoint_wrapper as c; c(torch.nn.Linear(1, 1))(torch.ones(1)).backward()"
+
+
+@pytest.mark.parametrize(
+    ("prelude", "working", "refused", "cause"),
+    [
+        (TOO_OLD, ALWAYS, [FSDP, CHECKPOINT], "which is too old"),
+        (
+            WITHOUT_DISTRIBUTED,
+            [*ALWAYS, CHECKPOINT, FSDP],
+            ["FSDP(torch.nn.Linear(1, 1))", "from fs_compat.optim import OSS; OSS(torch.nn.Linear(1, 1).parameters())"],
+            "built without torch.distributed",
+        ),
+    ],
+    ids=["too old", "without distributed"],
+)
+def test_a_torch_that_cannot_shard_says_why(prelude, working, refused, cause):
+    command = [sys.executable, "-c", prelude + TRY_EACH.format(working + refused)]
+    lines = subprocess.run(command, cwd=PACKAGE.parent, capture_output=True, text=True, check=True).stdout.splitlines()
+    assert lines[: len(working)] == ["works"] * len(working)
+    for _, line in zip(refused, lines[len(working) :], strict=True):
+        assert line.startswith("UnsupportedTorchError") and cause in line

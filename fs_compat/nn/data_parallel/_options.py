@@ -9,6 +9,7 @@ import torch.distributed as dist
 from fs_compat._engines.protocol import Settings
 from fs_compat._messages import warn_once
 from fs_compat._tables.options import BY_NAME, FSDP_OPTIONS
+from fs_compat._torch.support import require_distributed
 
 if TYPE_CHECKING:
     from fs_compat.nn.data_parallel._unit import Unit
@@ -23,7 +24,8 @@ ENGINE_ATTRIBUTES = frozenset(
 
 def checked_group(group: Any) -> Any:
     if group is None:
-        if not (dist.is_available() and dist.is_initialized()):
+        require_distributed()
+        if not dist.is_initialized():
             raise RuntimeError(
                 "FullyShardedDataParallel needs a process group. Call torch.distributed.init_process_group first, "
                 "or pass process_group=DummyProcessGroup(rank=0, size=1) to run in a single process."

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from fs_compat._engines import differences
 from fs_compat._engines.protocol import Settings
 from fs_compat._engines.runner import Runner
 from fs_compat._engines.tree import Tree
@@ -62,11 +63,15 @@ def runner_for(unit: "Unit") -> Runner:
 def _is_outdated(unit: "Unit", model: Model, runner: Runner) -> bool:
     if unit._is_root is None:
         unit._lazy_init()
-    if unit is not model.units[0]:
-        return bool(unit._is_root) or model.tree.was_interrupted or runner.is_stale()
-    if model.guests and not any(other.tree.pending for other in [model, *model.guests]):
+    if model.tree.was_interrupted:
         return True
-    return model.tree.was_interrupted or any(map(Runner.is_stale, model.tree.runners))
+    leads = unit is model.units[0]
+    if any(map(Runner.is_stale, model.tree.runners if leads else [runner])):  # A cast would have stopped the tree.
+        differences.replaced_shard()
+        return True
+    if not leads:
+        return bool(unit._is_root)
+    return bool(model.guests) and not any(other.tree.pending for other in [model, *model.guests])
 
 
 @torch.inference_mode(False)

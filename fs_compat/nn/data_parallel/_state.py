@@ -110,6 +110,8 @@ def begin_load(unit: "Unit", state: dict[str, Any], prefix: str) -> None:
         local = not any(prefix + clean_path(name) in state for bundle in unit._bundles for name in bundle.names)
     if local:
         check_shards(unit, state, prefix)
+        if unit.move_params_to_cpu and unit.compute_device.type != "cpu":
+            torch.accelerator.synchronize(unit.compute_device)  # The last forward may still be reading the shards.
         _running.cast_buffers(unit, _running.buffer_tables(unit))
     elif not unit._summoned:
         unit._loading = contextlib.ExitStack()

@@ -37,10 +37,14 @@ def summoned(unit: "Unit", write_back: bool) -> Iterator[None]:
     bundles = [bundle for bundle in unit._bundles if id(bundle.parameter) not in _shown]
     shards = [bundle.parameter.data for bundle in bundles]
     gathered = iter(gather(unit, [shard for bundle, shard in zip(bundles, shards, strict=True) if bundle.is_split]))
-    wholes = [
-        next(gathered)[: bundle.numel].view(bundle.whole_shape) if bundle.is_split else shard
-        for bundle, shard in zip(bundles, shards, strict=True)
-    ]
+    wholes = []
+    for bundle, shard in zip(bundles, shards, strict=True):
+        if bundle.is_split:
+            wholes.append(next(gathered)[: bundle.numel].view(bundle.whole_shape))
+        elif unit.move_params_to_cpu and not shard.is_meta:
+            wholes.append(shard.to(unit.compute_device))
+        else:
+            wholes.append(shard)
     try:
         unit._summoned = True
         for bundle, whole in zip(bundles, wholes, strict=True):
@@ -56,6 +60,8 @@ def summoned(unit: "Unit", write_back: bool) -> Iterator[None]:
         for bundle, shard, whole in zip(bundles, shards, wholes, strict=True):
             if write_back and bundle.is_split:
                 shard.copy_(shard_of(whole, unit.rank, unit.world_size))
+            elif write_back and whole is not shard:
+                shard.copy_(whole)
             bundle.parameter.data = shard
             bundle.rest()
             _shown.discard(id(bundle.parameter))
