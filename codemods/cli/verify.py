@@ -53,6 +53,14 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="for each run (default: %(default)s)",
     )
+    add(
+        "--writable",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FOLDER",
+        help="let the script change the real files in this folder, such as a download cache; may be repeated",
+    )
     add("--output-format", choices=["text", "json"], default="text", help="(default: text)")
     add("--report", type=Path, metavar="FILE.html", help="also write a page with the curves, the errors and the diff")
     add_rewrite_options(parser)
@@ -94,11 +102,18 @@ def _verify(arguments: argparse.Namespace, command: list[str]) -> Result:
         raise VerifyError(f"the report would replace {report}; give it a name that ends in .html")
     settings = settings_from(arguments, [arguments.path])
     request = Request(
-        arguments.path, command, settings, arguments.against, arguments.ranks, arguments.steps, arguments.timeout
+        arguments.path,
+        command,
+        settings,
+        arguments.against,
+        arguments.ranks,
+        arguments.steps,
+        arguments.timeout,
+        arguments.writable,
     )
     try:
         with Environment(arguments.python, outside=arguments.path) as environment:
-            return verify(request, environment, _show_status)
+            return verify(request, environment, _show_status, _warn)
     finally:
         _show_status("")
 
@@ -117,6 +132,10 @@ def _seconds(text: str) -> float:
 
 def _exit_in_order(number: int, _: object) -> None:
     sys.exit(128 + number)
+
+
+def _warn(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr, flush=True)
 
 
 def _show_status(text: str) -> None:

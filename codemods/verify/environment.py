@@ -1,6 +1,7 @@
 """The training environment: one interpreter, started once, that runs every job."""
 
 import contextlib
+import functools
 import importlib.util
 import json
 import os
@@ -15,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from codemods.verify.probe.protocol import JOB_VARIABLE, PACKAGE, Comparison, Exit, Job
+from codemods.verify.probe.protocol import JOB_VARIABLE, PACKAGE, Comparison, Exit, Isolation, Job
 from codemods.verify.request import VerifyError
 
 _OLD_PYTHON, _NO_TORCH = 3, 4
@@ -93,6 +94,11 @@ class Environment:
 
     def install_command(self, *arguments: str) -> str:
         return shlex.join([self.python, "-m", "pip", "install", *arguments])
+
+    @functools.cached_property
+    def isolation(self) -> Isolation:
+        reply: Isolation = self._ask({"isolation": None})
+        return reply
 
     def run(self, job: Job) -> Exit:
         reply: Exit = self._ask({"run": job})

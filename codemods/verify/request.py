@@ -24,6 +24,19 @@ class Request:
     ranks: int = 2
     steps: int = 5
     timeout: float = 600
+    writable: Sequence[Path] = ()
+
+
+def writable_folders(request: Request, project: Path) -> list[Path]:
+    folders = []
+    for given in request.writable:
+        folder = given.expanduser().resolve()
+        if not folder.is_dir():
+            raise VerifyError(f"--writable takes a folder that exists, and {given} is none")
+        if project.is_relative_to(folder):
+            raise VerifyError(f"--writable {given} would open the whole project to the script; name a smaller folder")
+        folders.append(folder)
+    return folders
 
 
 def locate(request: Request) -> tuple[Path, list[str]]:

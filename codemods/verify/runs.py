@@ -15,6 +15,7 @@ from codemods.verify.result import Excerpt, count
 _OUTPUT_LINES = 25
 _OUTPUT_BYTES = 16_000
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_REFUSAL = re.compile("read-?only (file system|database)|permission denied", re.IGNORECASE)
 
 
 @dataclasses.dataclass
@@ -66,6 +67,14 @@ class Run:
 
     def last_words(self) -> str:
         return next(iter(self._output(self.exit["pid"], 1)), "no output")
+
+    def complaint_of_refusal(self) -> str | None:
+        """Only the output tells of a write that the kernel has stopped."""
+        for file in sorted(self.folder.glob("*.output")):
+            for line in self._output(int(file.stem), _OUTPUT_LINES):
+                if _REFUSAL.search(line):
+                    return line.strip()
+        return None
 
     def unreached(self) -> list[str]:
         """The changed statements that never ran, as `file:line, first-last`."""

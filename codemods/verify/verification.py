@@ -7,22 +7,35 @@ from pathlib import Path
 
 from codemods.report.patch import readable_lines
 from codemods.verify import versions
-from codemods.verify.copying import copy_project
+from codemods.verify.copying import copy_project, copy_without_links, twins
 from codemods.verify.environment import Environment, remove
 from codemods.verify.probe.journal import Journal
 from codemods.verify.probe.protocol import Comparison, Job, Measure, Quantity
-from codemods.verify.request import Request, VerifyError, locate
+from codemods.verify.request import Request, VerifyError, locate, writable_folders
 from codemods.verify.result import Result, Verdict, count, describe, fails
 from codemods.verify.runs import Run
 
 ORIGINAL, REWRITE = "original", "rewrite"
 _LARGEST_DIFFED_FILE = 1 << 20
+_NO_ISOLATION = (
+    "This system offers no isolation (a mount namespace, or Landlock of Linux 6.2), so compiled code and other "
+    "programs can still change real files by their absolute paths. Data is copied, and of the project's neighbours "
+    "only those that the script's arguments name."
+)
 
 
-def verify(request: Request, environment: Environment, announce: Callable[[str], None] = lambda _: None) -> Result:
+def verify(
+    request: Request,
+    environment: Environment,
+    announce: Callable[[str], None] = lambda _: None,
+    warn: Callable[[str], None] = lambda _: None,
+) -> Result:
     """Raises VerifyError if the comparison cannot be started."""
     scratch = Path(tempfile.mkdtemp(dir=environment.scratch, prefix=""))
-    result = _Verification(request, environment, scratch, announce).conclude()
+    verification = _Verification(request, environment, scratch, announce)
+    if environment.isolation == "none":
+        warn(_NO_ISOLATION)
+    result = verification.conclude()
     remove(scratch)  # After an error ranks may still be writing here, and the environment removes it once they end.
     return result
 
@@ -33,6 +46,7 @@ class _Verification:
     ) -> None:
         self._request, self._environment, self._scratch, self._announce = request, environment, scratch, announce
         self._project, self._command = locate(request)
+        self._writable = writable_folders(request, self._project)
         if request.against is None:
             self._versions = versions.by_rewriting(request, self._project)
             subject = f"its rewrite for --target {request.settings.target.value}"
@@ -58,11 +72,10 @@ class _Verification:
                 if self._share_seeds_if_needed(comparison, original):
                     return self.conclude()
                 self._judge(comparison, original, rewrite)
-            result.notes += _notes_on_imports(rewrite)
-        if outside := original.values("wrote_outside", "path"):
-            result.notes.append(
-                f"The script wrote outside its copy, where a later run could see it: {', '.join(outside[:3])}."
-            )
+            result.notes += _notes_on_imports(rewrite) + _notes_on_writes(rewrite)
+        if self._environment.isolation == "none":
+            result.notes.append(_NO_ISOLATION)
+        result.notes = list(dict.fromkeys([*_notes_on_writes(original), *result.notes]))
         if not result.verdict.passes:
             faults = {event["text"]: event["place"] for event in reversed(original.journal.events("fairscale_fault"))}
             result.fairscale_faults = [
@@ -75,12 +88,18 @@ class _Verification:
         self._runs += 1
         folder = self._scratch / str(self._runs)
         contents = self._versions.original if side == ORIGINAL else self._versions.rewritten
-        copy = copy_project(self._project, folder / "tree", contents)
+        isolation = self._environment.isolation
+        if isolation == "none":
+            copy = copy_without_links(self._project, folder / "tree", contents, self._writable, self._command)
+        else:
+            copy = copy_project(self._project, folder / "tree", contents, self._writable)
         job = Job(
             folder=str(folder),
-            tree=str(copy.parent),
             copy=str(copy),
             project=str(self._project),
+            isolation=isolation,
+            writable=[str(path) for path in self._writable],
+            twins={} if isolation == "none" else twins(self._project, copy, root=folder / "root"),
             command=[_in_copy(argument, self._project, copy) for argument in self._command],
             ranks=self._request.ranks,
             steps=self._request.steps,
@@ -249,6 +268,24 @@ def _notes_on_imports(rewrite: Run) -> list[str]:
         notes.append(
             "The rewrite needs fs_compat, which the training environment lacks. It ran with this command's own."
         )
+    return notes
+
+
+def _notes_on_writes(run: Run) -> list[str]:
+    def places(kind: str) -> str:
+        paths = run.values(kind, "path")
+        return ", ".join(paths[:3]) + (", ..." if paths[3:] else "")
+
+    notes = []
+    advice = "Give it a path inside the project, or let it change the real files with --writable FOLDER."
+    if refused := places("refused"):
+        notes.append(f"The script may not write to {refused}. {advice}")
+    elif run.job["isolation"] != "none" and (complaint := run.complaint_of_refusal()):
+        notes.append(f"The script may write only to its copy, where large files are read-only ({complaint}). {advice}")
+    if turned := places("turned"):
+        notes.append(f"The real files are unchanged; the script wrote to private copies of {turned}.")
+    if outside := places("wrote_outside"):
+        notes.append(f"The script wrote outside its copy, where a later run could see it: {outside}.")
     return notes
 
 

@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture
 def run(monkeypatch, environment, capsys):
     """Call `main`, with the interpreter that the tests share."""
-    monkeypatch.setattr(command, "verify", lambda request, _, announce: verify(request, environment, announce))
+    monkeypatch.setattr(command, "verify", lambda request, _, *callbacks: verify(request, environment, *callbacks))
 
     def call(*arguments):
         return (main(["verify", *map(str, arguments)]), *capsys.readouterr())
@@ -84,6 +84,8 @@ def test_a_scripts_output_stays_text(run, project):
         (". --python nowhere -- train.py", "nowhere is not a program"),
         (". --report nowhere/report.html -- train.py", "cannot write the report"),
         (". --report train.py -- train.py", "would replace train.py"),
+        (". --writable nowhere -- train.py", "takes a folder that exists"),
+        (". --writable .. -- train.py", "would open the whole project"),
         (". --steps 0 -- train.py", "not a whole number above 0"),
         (". --timeout nan -- train.py", "not a number of seconds"),
     ],
@@ -142,13 +144,15 @@ def test_nothing_outlives_the_command(project, tmp_path, stop):
         import subprocess, tempfile
         tempfile.mkstemp()
         detached = subprocess.Popen(["sleep", "600"], start_new_session=True)
-        open({str(tmp_path / "pids")!r}, "w").write(f"{{os.getpid()}} {{detached.pid}}")
+        open({str(tmp_path / "told/pids")!r}, "w").write(f"{{os.getpid()}} {{detached.pid}}")
         time.sleep(600)
     """
     migrate_by_hand(project, *single(before))
-    scratch, pids = tmp_path / "scratch", tmp_path / "pids"
+    scratch, pids = tmp_path / "scratch", tmp_path / "told/pids"
     scratch.mkdir()
-    arguments = [sys.executable, "-m", "codemods", "verify", project, "--against", "HEAD", "--", "train.py"]
+    pids.parent.mkdir()
+    arguments = [sys.executable, "-m", "codemods", "verify", project, "--against", "HEAD"]
+    arguments += ["--writable", pids.parent, "--", "train.py"]
     with subprocess.Popen(
         arguments,
         cwd=ROOT,

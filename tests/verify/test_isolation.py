@@ -1,18 +1,28 @@
-"""The project is never written to, and its data is never duplicated."""
+"""No real file changes, whoever writes and whichever isolation the system offers."""
 
+import ctypes
+import errno
+import functools
 import os
 import socket
+import struct
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
+from codemods.verify import copying
 from codemods.verify.copying import copy_project
-from codemods.verify.request import Request
+from codemods.verify.request import Request, VerifyError
 from codemods.verify.verification import verify
-from tests.verify.projects import assert_passes, contents, migrate_by_hand, single, write
+from tests.verify.projects import assert_passes, migrate_by_hand, single, write
 
+ROOT = Path(__file__).parents[2]
 LARGE = b"x" * (2 << 20)
 DATA = {"data/large.bin": LARGE, "out/last.pt": LARGE, "out/model.safetensors": LARGE, "out/log.txt": LARGE}
-DATA |= {f"images/{number}.txt": "pixels" for number in range(1100)}
+IMAGES = {f"images/{number}.txt": "pixels" for number in range(1100)}
 
 WRITES = """
 import pathlib, shutil, safetensors.torch
@@ -36,27 +46,229 @@ open(sys.argv[1].partition("=")[2], "w").close()
 """
 
 
-def test_writes_stay_in_the_copy(environment, project, tmp_path):
-    migrate_by_hand(project, *single(WRITES))
-    write(project, DATA)
-    write(tmp_path, {"neighbour/words.txt": "words"})
-    (project / "shortcut").symlink_to("data")
-    (project / "elsewhere").symlink_to(tmp_path / "neighbour")
-    before = contents(tmp_path)
-    request = Request(project, ["train.py", f"--log={project}/out/absolute.txt"], against="HEAD", steps=1)
-    assert_passes(verify(request, environment))
-    assert contents(tmp_path) == before
+def state(folder):
+    """Bytes, names, modes and times."""
+    found = {}
+    for path in Path(folder).rglob("*"):
+        status = path.lstat()
+        found[path] = (path.is_file() and path.read_bytes(), status.st_mode, status.st_mtime_ns, status.st_nlink)
+    return found
 
 
-def test_a_path_into_the_project_that_the_script_spells_out_is_refused(prove, project):
-    result = prove(*single(f"torch.save(1, {str(project / 'model.pt')!r})"))
-    assert "never writes into the project itself" in result.excerpts[0].lines[-1]
-    assert not (project / "model.pt").exists()
+def only(*kinds):
+    return pytest.mark.parametrize("isolation", kinds, indirect=True)
+
+
+@functools.cache
+def offered():
+    """Asked in other ways than the product's, so that a fault there skips no test."""
+    kinds = []
+    if sys.platform == "linux":
+        libc, mount_setattr, landlock_create_ruleset = ctypes.CDLL(None, use_errno=True), 442, 444
+        libc.syscall(mount_setattr, -1, None, 0, None, 0)
+        if ctypes.get_errno() != errno.ENOSYS and os.system("unshare --map-root-user --mount true") == 0:
+            kinds.append("namespace")
+        if libc.syscall(landlock_create_ruleset, None, 0, 1) >= 3:
+            kinds.append("landlock")
+    return [*kinds, "none"]
+
+
+@pytest.fixture(params=["namespace", "landlock", "none"])
+def isolation(request, environment, monkeypatch):
+    if request.param not in offered():
+        pytest.skip(f"this system has no {request.param}")
+    monkeypatch.setattr(environment, "isolation", request.param)
+    return request.param
+
+
+@pytest.fixture
+def attempt(environment, isolation, project, tmp_path):
+    """Verify a script among real files, and check that it has changed none but those in `writable`."""
+
+    def run(before="", after="", arguments=(), writable=()):
+        migrate_by_hand(project, *single(before, after))
+        write(project, DATA)
+        write(tmp_path, {"neighbour/words.txt": "words", "runs/last.pt": "a month of training"})
+        for name in ("scratch/last.pt", "scratch/old/1.pt", "far/last.pt"):
+            write(tmp_path / "disk", {name: "a month of training"})
+        (project / "shortcut").symlink_to("data")
+        (project / "elsewhere").symlink_to(tmp_path / "neighbour")
+        (project / "checkpoints").symlink_to(tmp_path / "disk/scratch")
+
+        def protected():
+            return {path: v for path, v in state(tmp_path).items() if not any(map(path.is_relative_to, writable))}
+
+        untouched = protected()
+        request = Request(project, ["train.py", *arguments], against="HEAD", steps=1, writable=writable)
+        result = verify(request, environment)
+        assert protected() == untouched
+        return result
+
+    return run
+
+
+def test_the_best_isolation_is_chosen(environment):
+    assert environment.isolation == offered()[0]
+
+
+def test_writes_stay_in_the_copy(attempt, project):
+    write(project, IMAGES)
+    assert_passes(attempt(WRITES, arguments=[f"--log={project}/out/absolute.txt", "../neighbour"]))
+
+
+def test_torchscript_replaces_only_the_copy_of_a_large_file(attempt):
+    after = """
+        torch.jit.script(nn.Linear(1, 1)).save("out/last.pt")
+        torch.jit.save(torch.jit.script(nn.Linear(1, 1)), "data/large.bin")
+        assert torch.jit.load("out/last.pt").in_features == 1
+    """
+    result = attempt(after=after)
+    assert_passes(result)
+    assert result.not_compared == []
+
+
+# Each is run during training, with `far` the absolute path of a folder outside the project.
+WAYS_OUT = {
+    "resolved neighbour": "torch.save(1, Path('../runs').resolve() / 'last.pt'); assert torch.load('../runs/last.pt')",
+    "resolved link": "torch.save(1, Path('checkpoints').resolve() / 'last.pt'); torch.load('checkpoints/last.pt')",
+    "rmtree": "shutil.rmtree(Path('checkpoints').resolve()); assert not os.path.exists('checkpoints')",
+    "torchscript": "torch.jit.save(torch.jit.script(nn.Tanh()), f'{far}/last.pt'); torch.jit.load(f'{far}/last.pt')",
+    "project": "torch.save(1, f'{far}/../../project/out/last.pt'); assert torch.load('out/last.pt') == 1",
+    "rotation": (
+        "(new := Path(far, 'a/b')).mkdir(parents=True); torch.save(torch.ones(2), new / 'tmp'); "
+        "shutil.copy2(f'{far}/last.pt', new / 'old.pt'); os.replace(new / 'tmp', f'{far}/last.pt'); "
+        "assert torch.load(f'{far}/last.pt', mmap=True).sum() == 2 and os.listdir(new) == ['old.pt']; "
+        "os.remove(f'{far}/last.pt'); assert os.listdir(far) == ['a']"
+    ),
+    "append": "open(f'{far}/last.pt', 'a').write('!'); assert Path(far, 'last.pt').read_text().endswith('training!')",
+    "mode": "os.chmod(f'{far}/last.pt', 0o400); os.utime(f'{far}/last.pt', (0, 0)); os.truncate('../runs/last.pt', 1)",
+    "hard link": "os.link(f'{far}/last.pt', 'mine.pt'); open('mine.pt', 'w').close()",
+    "home": "os.environ['HOME'] = far; (cache := Path.home() / '.cache').mkdir(); (cache / 'x').write_text('x')",
+}
+
+
+def way_out(tmp_path, name):
+    return f"import shutil\nfrom pathlib import Path\nfar = {str(tmp_path / 'disk/far')!r}\n{WAYS_OUT[name]}"
+
+
+@only("namespace", "landlock")
+@pytest.mark.parametrize("name", WAYS_OUT)
+def test_a_write_to_a_real_path_goes_to_a_private_copy(attempt, tmp_path, name):
+    result = attempt(way_out(tmp_path, name))
+    assert_passes(result)
+    assert name == "rmtree" or f"private copies of {tmp_path}" in result.notes[0]
+
+
+@only("none")
+@pytest.mark.parametrize("name", WAYS_OUT)
+def test_with_no_isolation_it_stays_in_the_copy_or_is_refused_by_name(attempt, tmp_path, name):
+    result = attempt(way_out(tmp_path, name), arguments=["../runs"])
+    if "far" in WAYS_OUT[name]:
+        assert result.verdict.value == "could not tell"
+        assert f"may not write to {tmp_path}" in result.notes[0] and "--writable" in result.notes[0]
+    else:
+        assert_passes(result)
+    assert "no isolation" in result.notes[-1]
+
+
+def test_programs_and_compiled_code_change_nothing(attempt, isolation, tmp_path):
+    files = ["out/last.pt", "checkpoints/last.pt", "../runs/last.pt"]
+    if isolation != "none":
+        files += [f"{tmp_path}/disk/far/last.pt", f"{tmp_path}/project/train.py"]
+    before = f"""
+        import ctypes
+        for file in {files}:
+            ctypes.CDLL(None).truncate(file.encode(), ctypes.c_long(1))
+            if {isolation != "landlock"}:  # It has no say over modes and times.
+                os.system(f"chmod 600 {{file}}; touch {{file}}")
+            os.system(f"echo x >> {{file}}; ln -L {{file}} hard; echo x > hard; rm hard; mkdir {{file}}.d")
+            os.system(f"mv {{file}} {{file}}.old; rm -f {{file}}")
+        os.system("rm -rf checkpoints/ data/* .git/")
+    """
+    assert_passes(attempt(before, arguments=["../runs"]))
+
+
+@only("namespace", "landlock")
+def test_a_write_that_the_kernel_stops_is_explained(attempt):
+    result = attempt("import subprocess; subprocess.run(['cp', 'train.py', 'checkpoints/new.py'], check=True)")
+    assert result.verdict.value == "could not tell"
+    assert "checkpoints/new.py" in result.notes[0] and "--writable" in result.notes[0]
+
+
+def test_a_writable_folder_is_the_real_one(attempt, project, tmp_path):
+    caches = [tmp_path / "cache", project / "data/cache"]
+    write(tmp_path, {"cache/kept": "", "project/data/cache/kept": ""})
+    before = f"""
+        for cache in ({str(caches[0])!r}, "data/cache"):
+            torch.save(1, cache + "/saved")
+            assert os.system(f"touch {{cache}}/touched") == 0
+    """
+    result = attempt(before, writable=caches)
+    assert_passes(result)
+    assert [sorted(os.listdir(cache)) for cache in caches] == [["kept", "saved", "touched"]] * 2
+    assert f"wrote outside its copy, where a later run could see it: {caches[0]}/saved" in result.notes[0]
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="there is no /dev/shm")
+def test_data_loaders_work_and_files_in_shared_memory_stay(attempt, isolation):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        write(Path(folder), {"last.pt": "a month of training"})
+        untouched = state(folder)
+        before = f"""
+            import contextlib
+            assert sum(torch.utils.data.DataLoader(range(4), num_workers=1)) == 6
+            assert open("{folder}/last.pt").read() == "a month of training"
+            with contextlib.suppress(PermissionError):
+                torch.save(1, "{folder}/last.pt")
+            if {isolation == "namespace"}:
+                os.system("rm -rf {folder}")
+        """
+        assert_passes(attempt(before))
+        assert state(folder) == untouched
+
+
+@only("none")
+def test_with_no_isolation_too_much_data_is_an_error(attempt, monkeypatch):
+    monkeypatch.setattr(copying, "_MOST_BYTES_WITHOUT_LINKS", 3 << 20)
+    with pytest.raises(VerifyError, match=r"takes it over .* --writable"):
+        attempt()
+
+
+def test_a_copy_without_links_has_none_that_lead_out(project, tmp_path):
+    write(tmp_path, {"project/env/pyvenv.cfg": "", "disk/a.pt": "a", "private/key": ""})
+    links = {"project/out": "../disk", "disk/again": ".", "disk/back": "../project", "project/dangling": "../absent"}
+    for link, target in links.items():
+        (tmp_path / link).symlink_to(target)
+    copy = copying.copy_without_links(project, tmp_path / "run/tree", {}, [], ["train.py"])
+    assert (os.listdir(copy.parent), os.listdir(copy)) == (["project"], ["out"])
+    assert (copy / "out/again/back/out/a.pt").resolve() == copy / "out/a.pt"
+
+
+def forbid_isolation():
+    """As a container does: a seccomp filter fails mount_setattr (442) and Landlock (444 to 446)."""
+    load_number, jump_if_above, answer, allow, fail = 0x20, 0x25, 0x06, 0x7FFF0000, 0x50000 | errno.ENOSYS
+    steps = [(load_number, 0, 0, 0), (jump_if_above, 2, 0, 446), (jump_if_above, 0, 1, 441)]
+    steps += [(answer, 0, 0, fail), (answer, 0, 0, allow)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    libc, no_new_privileges, seccomp = ctypes.CDLL(None), 38, 22
+    assert libc.prctl(no_new_privileges, 1, 0, 0, 0) == 0
+    assert libc.prctl(seccomp, 2, struct.pack("HP", len(steps), ctypes.addressof(code))) == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="seccomp is Linux's")
+def test_a_system_with_no_isolation_is_found_out_and_named_first(project):
+    migrate_by_hand(project, *single())
+    arguments = [sys.executable, "-m", "codemods", "verify", project, "--against", "HEAD", "--", "train.py"]
+    done = subprocess.run(arguments, cwd=ROOT, preexec_fn=forbid_isolation, capture_output=True, text=True)
+    assert done.returncode == 0
+    assert done.stderr.startswith("warning: This system offers no isolation")
 
 
 def test_data_is_linked_and_code_is_copied(project, tmp_path):
     many = {f"shards/{folder}/{number}.bin": b"x" * 500_000 for folder in range(10) for number in range(10)}
-    write(project, {**DATA, **many, "train.py": "old", "gone.py": "", "env/pyvenv.cfg": "", "env/lib/a.py": ""})
+    write(
+        project, {**DATA, **IMAGES, **many, "train.py": "old", "gone.py": "", "env/pyvenv.cfg": "", "env/lib/a.py": ""}
+    )
     copy = copy_project(project, tmp_path / "tree", {"train.py": b"new", "gone.py": None})
     files = [os.path.join(parent, name) for parent, _, names in os.walk(copy) for name in names]
     assert sum(os.lstat(file).st_size for file in files) < 17 << 20
@@ -74,23 +286,27 @@ def test_a_project_that_is_installed_in_place_still_runs_from_its_copy(prove, pr
     assert "in place of 'fairscale.nn." in prove(old, new).summary
 
 
-@pytest.mark.parametrize("action", ["save", "write", "remove", "connect", "run"])
-def test_the_code_after_a_loop_that_was_ended_early_cannot_reach_outside(environment, tmp_path, action):
-    real = tmp_path / "real.pt"
-    real.write_text("a month of training")
+@only("namespace", "none")
+@pytest.mark.parametrize("action", ["save", "torchscript", "write", "remove", "connect", "run"])
+def test_the_code_after_a_loop_that_was_ended_early_cannot_reach_outside(attempt, isolation, tmp_path, action):
+    real = str(tmp_path / "runs/last.pt")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         after = {
-            "save": f"torch.save(model.state_dict(), {str(real)!r})",
-            "write": f"open({str(real)!r}, 'w')",
-            "remove": f"os.remove({str(real)!r})",
+            "save": f"torch.save(model.state_dict(), {real!r})",
+            "torchscript": f"torch.jit.save(torch.jit.script(nn.Tanh()), {real!r})",
+            "write": f"open({real!r}, 'w')",
+            "remove": f"os.remove({real!r})",
             "connect": f"import socket; socket.create_connection({listener.getsockname()!r})",
             "run": f"os.system('rm {real}')",
         }[action]
-        migrate_by_hand(tmp_path / "project", *single(after=after))
-        result = verify(Request(tmp_path / "project", ["train.py"], against="HEAD", steps=1), environment)
+        result = attempt(after=after)
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
     assert_passes(result)
-    assert real.read_text() == "a month of training"
-    assert "4 saved values" in result.summary if action == "save" else "was about to" in result.not_compared[0]
+    if action == "save":
+        assert "4 saved values" in result.summary
+    elif action in ("connect", "run") or isolation == "none":
+        assert "was about to" in result.not_compared[0]
+    else:
+        assert f"private copies of {real}" in result.notes[0]

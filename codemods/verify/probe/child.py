@@ -16,21 +16,21 @@ import types
 from pathlib import Path
 from typing import Any
 
-from . import imports, loops, writes
+from . import detours, imports, isolation, loops, writes
 from .journal import Journal, flush_output
 from .protocol import JOB_VARIABLE, Job
 
 STACK_SIGNAL = signal.SIGURG  # Cluster scripts take SIGUSR1 and SIGUSR2 for themselves.
 
 
-def run_script(job: Job, rank: int) -> None:
+def run_script(job: Job, rank: int, shared_before: list[str]) -> None:
     """Run the job's command in this forked process, and exit as Python would."""
     journal = Journal(job["folder"])
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     keep_output_apart(journal)
-    os.chdir(job["copy"])
     tempfile.tempdir = os.environ["TMPDIR"] = tempfile.mkdtemp(dir=job["folder"], prefix="")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(tempfile.tempdir, "inductor")  # Importing torch has set it.
     os.environ[JOB_VARIABLE] = str(journal.folder / "job")
     if rank == 0:
         (journal.folder / "job").write_text(json.dumps(job))
@@ -39,6 +39,8 @@ def run_script(job: Job, rank: int) -> None:
         journal.write("rank", rank=rank)
     status = 0
     try:
+        isolation.confine(job["isolation"], [*job["writable"], job["folder"]], shared_before)
+        os.chdir(job["copy"])
         _watch(job, journal)
         _execute(job)
     except SystemExit as stop:
@@ -108,6 +110,8 @@ def _watch(job: Job, journal: Journal) -> None:
     finders = imports.Finders(job, journal)
     training = loops.Training(job, journal)
     guard = writes.Guard(job, journal, training)
+    if job["twins"]:
+        detours.install(guard)
 
     def instrument_torch() -> None:
         from . import instruments

@@ -8,7 +8,7 @@ import shutil
 import signal
 import sys
 
-from . import comparison, supervisor, torch_private
+from . import comparison, isolation, supervisor, torch_private
 
 
 def serve(scratch: str, replies: int) -> None:
@@ -25,6 +25,8 @@ def serve(scratch: str, replies: int) -> None:
             request = json.loads(line)
             if "run" in request:
                 reply: object = supervisor.run(request["run"], private_descriptor=replies)
+            elif "isolation" in request:
+                reply = isolation.best_available(scratch)
             else:
                 reply = comparison.compare(*request["compare"])
             with open(replies, "w", closefd=False) as pipe:

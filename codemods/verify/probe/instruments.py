@@ -41,8 +41,29 @@ def install(job: Job, journal: Journal, finders: Finders, training: Training, gu
             name = os.path.basename(str(f if is_path else getattr(f, "name", "a buffer")))
             sizes = {name: math.prod(slot.weight["shape"]) for name, slot in recorder.slots().items()}
             recorder.write("save", saves.take_apart(obj, name, recorder.steps_taken, sizes, job["copy"]))
+        f = guard.path_to_write(f)
         if not is_path or guard.may_write(f):
             save(obj, f, *args, **kwargs)
+
+    def guard_writer(owner: object, name: str, keyword: str) -> None:
+        """For compiled code, which opens files out of Python's sight. The path is its second argument."""
+
+        @around(owner, name)
+        def guarded(write: Function, /, *args: Any, **kwargs: Any) -> Any:
+            path = guard.path_to_write(args[1] if args[1:] else kwargs.get(keyword))
+            guard.before_write(path)
+            if args[1:]:
+                return write(args[0], path, *args[2:], **kwargs)
+            return write(*args, **{**kwargs, keyword: path})
+
+    def load_twin(load: Function, /, f: Any, *args: Any, **kwargs: Any) -> Any:
+        return load(guard.path_to_read(f), *args, **kwargs)
+
+    for scripted in (torch.ScriptModule, torch.ScriptFunction):
+        guard_writer(scripted, "save", "filename")
+    guard_writer(torch.export, "save", "f")
+    around(torch, "load")(load_twin)
+    around(torch.jit, "load")(load_twin)
 
     def fit_fairscale() -> None:
         journal.write_once("fairscale_imported")
@@ -52,10 +73,7 @@ def install(job: Job, journal: Journal, finders: Finders, training: Training, gu
         cuda_on_cpu.map_rng_tracker()
 
     def guard_safetensors() -> None:
-        @around(sys.modules["safetensors"], "serialize_file")  # It opens files out of Python's sight.
-        def guarded(serialize: Function, tensors: object, filename: Any, *args: Any, **kwargs: Any) -> None:
-            guard.before_write(filename)
-            serialize(tensors, filename, *args, **kwargs)
+        guard_writer(sys.modules["safetensors"], "serialize_file", "filename")
 
     finders.after_import("fairscale", fit_fairscale)
     finders.after_import(f"fs_compat.{_FSDP}", lambda: cuda_on_cpu.map_fsdp_options(f"fs_compat.{_FSDP}"))

@@ -6,14 +6,18 @@ from typing import Literal, TypedDict
 PACKAGE = "_fs_migrate_probe"  # This package's name in the training environment.
 JOB_VARIABLE = "FS_MIGRATE_VERIFY_JOB"
 
+Isolation = Literal["namespace", "landlock", "none"]
+
 
 class Job(TypedDict):
     """One run of the script."""
 
-    folder: str  # Holds all that the run writes, `tree` included.
-    tree: str  # The copy and links to the project's neighbours.
+    folder: str  # Holds all that the run writes, the copy included.
     copy: str
     project: str
+    isolation: Isolation
+    writable: list[str]  # Real folders that the user has opened to the script.
+    twins: dict[str, str]  # For real paths, "/" among them, what stands for them in `folder`. Empty with no isolation.
     command: list[str]
     ranks: int
     steps: int

@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from . import child
+from . import child, isolation
 from .journal import Journal
 from .protocol import Ending, Exit, Job
 
@@ -39,6 +39,7 @@ class _Ranks:
         self._job = job
         self._private_descriptor = private_descriptor
         self._journal = Journal(job["folder"])
+        self._shared_before = isolation.in_shared_memory()  # Now, since ranks may share what rank 0 puts there.
         self._forked: list[int] = []
         self._statuses: dict[int, int] = {}
 
@@ -71,7 +72,7 @@ class _Ranks:
             try:
                 os.close(self._private_descriptor)
                 os.setpgid(0, 0)
-                child.run_script(self._job, rank)
+                child.run_script(self._job, rank, self._shared_before)
             finally:
                 os._exit(1)
         self._forked.append(pid)
