@@ -22,7 +22,7 @@ _EXAMPLES = """examples:
   fs-migrate convert run/ -o merged/               a torch.distributed.checkpoint folder
   fs-migrate convert run/ -o run16/ --ranks 16     fairscale's files for 16 ranks
 
-Exit status: 0 done, 1 done but some training state is left out, 2 error."""
+Exit status: 0 done, 1 done but with a problem, such as training state that is left out, 2 error."""
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -38,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--format", choices=["pt", "safetensors", "dcp"], help="where the name of OUT does not say")
     add("--ranks", type=int, metavar="N", help="write fairscale's per-rank files for N ranks into the folder OUT")
     add("--model-only", action="store_true", help="write the bare state dict, with no dict around it")
-    add("--force", action="store_true", help="replace OUT if it exists")
+    add("--force", action="store_true", help="replace OUT; in a folder, only files of the names that are written")
     add = parser.add_argument_group("reading").add_argument
     add("--weights-key", metavar="KEY", help="where the weights are in your dict, such as state.model")
     add("--metadata-key", metavar="KEY", help="where local_metadata_dict() is in your dict")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,15 @@ from typing import Any
 import torch
 
 from fs_compat._shards.metadata import Layout, ShardError, is_metadata, parse_metadata
-from fs_compat.convert import _infer, _paths
+from fs_compat.convert import _entries, _infer, _names, _paths
 from fs_compat.convert._load import load_file
 from fs_compat.convert._models import Model, NoMetadataError, closeness, fit, is_state_dict, read_model
 from fs_compat.convert._optimizer import Optimizer, UnnamedError, is_elementwise, is_optimizer, read_optimizer
 from fs_compat.convert._report import ConvertError, some
 from fs_compat.convert._tree import ABSENT, KeyPath, children, find, get, replaced, same_value, show
+from fs_compat.convert._unpickle import MadePlain
 
 RANK_KEYS = ("rank", "global_rank", "world_rank", "shard_id")
-_STEP_KEYS = ("step", "steps", "global_step", "num_updates", "iteration", "iter", "iter_num", "epoch")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +42,9 @@ class Checkpoint:
     optimizers: list[Optimizer] = field(default_factory=list)
     metadata_paths: list[KeyPath] = field(default_factory=list)
     left_out: dict[KeyPath, str] = field(default_factory=dict)  # shards that cannot be merged, and why
+    other_parts: list[Path] = field(default_factory=list)  # of a model-parallel model, which were not read
+    made_plain: MadePlain = field(default_factory=MadePlain)
+    problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     entry_notes: list[str] = field(default_factory=list)  # on what lies beside the models
 
@@ -59,15 +63,16 @@ class Checkpoint:
 
 
 def read_checkpoint(sources: _paths.Source | Sequence[_paths.Source], options: ReadOptions) -> Checkpoint:
-    checkpoint, origins = Checkpoint(), set[str]()
+    checkpoint = Checkpoint()
     checkpoint.files = _paths.find_files(sources, checkpoint.notes)
     if not 0 <= (options.keep_rank or 0) < len(checkpoint.files):
         raise ConvertError(f"there is no rank {options.keep_rank} among {len(checkpoint.files)} files")
+    _names.refuse_mixed(checkpoint.files, len(checkpoint.files))
     for file in checkpoint.files:
-        checkpoint.trees.append(load_file(file, options.trust_pickle, origins))
+        checkpoint.trees.append(load_file(file, options.trust_pickle, checkpoint.made_plain))
         _share_metadata(checkpoint.trees[0], checkpoint.trees[-1])
     if options.optimizer_files is not None:
-        _add_optimizer_files(checkpoint, options, origins)
+        _add_optimizer_files(checkpoint, options)
     _settle_order(checkpoint)
     try:
         _read_models(checkpoint, options)
@@ -75,9 +80,14 @@ def read_checkpoint(sources: _paths.Source | Sequence[_paths.Source], options: R
         skipped = _paths.gaps(checkpoint.files)
         hint = f"The numbering skips {some(skipped)}" if skipped else f"Read: {some(checkpoint.labels, 8)}"
         raise ConvertError(f"{error}. {hint}") from error
-    _refuse_other_steps(checkpoint)
+    skipped_paths = {*(model.path for model in checkpoint.models), *checkpoint.metadata_paths}
+    steps_agree = _entries.refuse_mixed(checkpoint.trees, checkpoint.files, skipped_paths)
     _read_optimizers(checkpoint, options)
-    _note_entries(checkpoint, origins)
+    if not steps_agree:
+        _doubt_steps(checkpoint)
+    checkpoint.other_parts = _other_parts(checkpoint, options)
+    _leave_out_bare_shards(checkpoint)
+    _note_entries(checkpoint)
     return checkpoint
 
 
@@ -91,10 +101,11 @@ def _share_metadata(first: Any, latest: Any) -> None:
                     units[index] = unit
 
 
-def _add_optimizer_files(checkpoint: Checkpoint, options: ReadOptions, origins: set[str]) -> None:
+def _add_optimizer_files(checkpoint: Checkpoint, options: ReadOptions) -> None:
     files = _paths.find_files(options.optimizer_files or (), checkpoint.notes)
     checkpoint.other_files += files
-    saved = [load_file(file, options.trust_pickle, origins) for file in files]
+    _names.refuse_mixed([*checkpoint.files, *files], max(len(checkpoint.files), len(files)))
+    saved = [load_file(file, options.trust_pickle, checkpoint.made_plain) for file in files]
     if not (paths := list(find(saved[0], is_optimizer))):
         raise ConvertError(f"{files[0]} holds no optimizer state")
     if len(files) != len(checkpoint.files) and "param_id_map" not in get(saved[0], paths[0]):
@@ -149,7 +160,7 @@ def _read_layouts(checkpoint: Checkpoint, options: ReadOptions) -> dict[KeyPath 
     if options.metadata is not None:
         file = Path(options.metadata)
         checkpoint.other_files.append(file)
-        saved = load_file(file, options.trust_pickle, set())
+        saved = load_file(file, options.trust_pickle, MadePlain())
         return {None: [parse(file, get(saved, next(find(saved, is_metadata), ())))]}
     if options.metadata_key is not None:
         paths = [_named(checkpoint, options.metadata_key, paths, "metadata")]
@@ -214,16 +225,54 @@ def main_models(checkpoint: Checkpoint) -> list[Model]:
     return [model for model in checkpoint.models if _was_wrapped(model)] or checkpoint.models
 
 
-def _refuse_other_steps(checkpoint: Checkpoint) -> None:
-    for key in _STEP_KEYS:
-        values = checkpoint.at((key,))
-        if all(type(value) is int for value in values) and len(set(values)) > 1:
-            usual = values.index(max(values, key=values.count))
-            odd = next(rank for rank, value in enumerate(values) if value != values[usual])
-            raise ConvertError(
-                f"{checkpoint.files[odd]} is from another checkpoint than {checkpoint.files[usual]}: "
-                f"its {key!r} is {values[odd]}, not {values[usual]}"
-            )
+def count_parameters(model: Model) -> int:
+    backings = model.layout.backings if model.layout else _infer.unflattened_backings(model.saved)
+    return sum(backing.numel for backing in backings)
+
+
+def _doubt_steps(checkpoint: Checkpoint) -> None:
+    """For files that hold no count of steps beside an optimizer's, which has been compared."""
+    states = [state for optimizer in checkpoint.optimizers for state in optimizer.state.values()]
+    if not any("step" in state for state in states) and (odd := _names.unexplained_difference(checkpoint.files)):
+        checkpoint.problems.append(
+            f"{odd} may be from another step than {checkpoint.files[0]}: their names differ in more than the rank, "
+            "and they hold no count of steps. If they belong together, rename them"
+        )
+
+
+def _other_parts(checkpoint: Checkpoint, options: ReadOptions) -> list[Path]:
+    file, model = checkpoint.files[0], main_models(checkpoint)[0]
+    if parts := [part for part in _names.other_parts(file) if not any(map(part.samefile, checkpoint.files))]:
+        return parts
+    if len(checkpoint.files) > 1 or model.shards or not (ranks := _names.other_ranks(file)):
+        return []
+    # Ranks may each have saved the whole model, or a part of it. Only their weights tell.
+    try:
+        theirs = get(load_file(ranks[0], options.trust_pickle, MadePlain()), model.path)
+    except ConvertError:  # It was not asked for, so its faults are none of this conversion's.
+        return []
+    if not is_state_dict(theirs):
+        return []
+    weights = [key for key, value in model.saved.items() if isinstance(value, torch.Tensor) and value.dim() > 1]
+    unlike = [key for key in weights if not same_value(model.saved[key], theirs.get(key))]
+    return ranks if 2 * len(unlike) > len(weights) else []
+
+
+def _leave_out_bare_shards(checkpoint: Checkpoint) -> None:
+    taken = [*(each.path for each in checkpoint.models), *checkpoint.metadata_paths, *checkpoint.left_out]
+    taken += find(checkpoint.trees[0], is_optimizer)
+    rest, ranks = replaced(checkpoint.trees[0], dict.fromkeys(taken, ABSENT)), len(checkpoint.files)
+    for model in main_models(checkpoint):
+        sizes = [model.shards.weights[0][key].numel() for key in model.shards.backings] if model.shards else []
+        wanted = partial(_entries.looks_like_shards, shard_sizes=sizes, parameters=count_parameters(model), ranks=ranks)
+        for path in find(rest, wanted):
+            first, *others = checkpoint.at(path)
+            is_own = not all(same_value(first, other) for other in others) if others else _was_wrapped(model)
+            if is_own:
+                checkpoint.left_out[path] = (
+                    "it holds one rank's shards of the parameters, without their names. To keep a moving average, "
+                    "copy it into the wrapped model and save local_state_dict()"
+                )
 
 
 def _read_optimizers(checkpoint: Checkpoint, options: ReadOptions) -> None:
@@ -260,7 +309,7 @@ def _read_optimizers(checkpoint: Checkpoint, options: ReadOptions) -> None:
             )
 
 
-def _note_entries(checkpoint: Checkpoint, origins: set[str]) -> None:
+def _note_entries(checkpoint: Checkpoint) -> None:
     entries = [checkpoint.others(rank) for rank, tree in enumerate(checkpoint.trees) if isinstance(tree, Mapping)]
     unlike = [
         key
@@ -271,7 +320,7 @@ def _note_entries(checkpoint: Checkpoint, origins: set[str]) -> None:
         checkpoint.entry_notes.append(f"these entries differ between ranks, and rank 0's are kept: {some(unlike)}")
     if extra := dict.fromkeys(key for other in entries[1:] for key in other if key not in entries[0]):
         checkpoint.entry_notes.append(f"these entries are left out, since rank 0 lacks them: {some(extra)}")
-    if origins:
+    if origins := checkpoint.made_plain.origins:
         checkpoint.entry_notes.append(
             f"objects of {some(sorted(origins))} are kept as plain data, since making them would run code. "
             "--trust-pickle keeps them as they are"

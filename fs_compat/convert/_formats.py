@@ -4,7 +4,7 @@ import json
 import math
 import struct
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ _DCP_FILE = "__0_0.distcp"
 class Output:
     tensors: list[Pieces]
     write: Callable[[Path, Advance], None]
+    names: Collection[str] = ()  # of the files in it, if it is a folder
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -55,7 +56,7 @@ def plan_folder(values: Iterable[tuple[str, Any]]) -> Output:
         for name, file in files.items():
             file.write(path / name, advance)
 
-    return Output([tensor for file in files.values() for tensor in file.tensors], write)
+    return Output([tensor for file in files.values() for tensor in file.tensors], write, list(files))
 
 
 def plan_safetensors(tensors: Mapping[str, Pieces], texts: Mapping[str, str]) -> Output:
@@ -126,7 +127,7 @@ def plan_dcp(tree: Mapping[str, Any]) -> Output:
                 results += [WriteResult(index, length, dcp_location(_DCP_FILE, start, length)) for index in indexes]
         FileSystemWriter(path).finish(dcp.Metadata(described, planner_data=nesting), [results])
 
-    return Output(list(tensors), write)
+    return Output(list(tensors), write, [_DCP_FILE, ".metadata"])
 
 
 def _rows(tensor: Pieces) -> list[tuple[torch.Size, Pieces]]:

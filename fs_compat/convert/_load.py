@@ -11,7 +11,7 @@ import torch
 
 from fs_compat._torch.checkpoint_files import map_legacy_file
 from fs_compat.convert._report import ConvertError
-from fs_compat.convert._unpickle import DataUnpickler, make_plain
+from fs_compat.convert._unpickle import DataUnpickler, MadePlain, make_plain
 
 _LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 TORCH_SHARDS = (
@@ -21,19 +21,19 @@ TORCH_SHARDS = (
 )
 
 
-def load_file(path: Path, trust_pickle: bool, origins: set[str]) -> Any:
-    """Add to `origins` the classes whose objects were read as plain data."""
+def load_file(path: Path, trust_pickle: bool, made_plain: MadePlain) -> Any:
     unpickler = pickle.Unpickler if trust_pickle else DataUnpickler
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*TypedStorage is deprecated")
             if _is_archive(path):
+                _check_sums(path)
                 module = SimpleNamespace(__name__="pickle", Unpickler=unpickler)
                 loaded = torch.load(str(path), "cpu", module, weights_only=False, mmap=True)
             else:
                 loaded = map_legacy_file(path, unpickler)
         if not trust_pickle:
-            loaded = make_plain(loaded, origins)
+            loaded = make_plain(loaded, made_plain)
     except ConvertError:
         raise
     except OSError as error:
@@ -43,7 +43,7 @@ def load_file(path: Path, trust_pickle: bool, origins: set[str]) -> Any:
         raise ConvertError(f"{path} cannot be loaded: {error}. {advice}") from error
     except Exception as error:  # A damaged pickle can raise anything.
         raise ConvertError(f"{path} is truncated or damaged: {str(error) or type(error).__name__}") from error
-    if any(origin.endswith((".ShardedTensor", "._rebuild_wrapper_subclass")) for origin in origins):
+    if any(origin.endswith((".ShardedTensor", "._rebuild_wrapper_subclass")) for origin in made_plain.origins):
         raise ConvertError(TORCH_SHARDS.format(path))
     return loaded
 
@@ -71,6 +71,20 @@ def _is_archive(path: Path) -> bool:
     if any(record.compress_type != zipfile.ZIP_STORED and "/data/" in record.filename for record in records):
         raise ConvertError(f"{path} was compressed after it was saved. Load it and save it again with torch")
     return True
+
+
+def _check_sums(path: Path) -> None:
+    """torch never looks at them, so a flipped bit would become a weight."""
+    with zipfile.ZipFile(path) as archive:
+        for record in archive.infolist():
+            if not record.CRC:  # torch.serialization.set_crc32_options(False)
+                continue
+            try:
+                with archive.open(record) as data:
+                    while data.read(1 << 20):
+                        pass
+            except zipfile.BadZipFile as error:
+                raise ConvertError(f"{path} is damaged: it fails its own checksum ({error}). Copy it again") from error
 
 
 def _what_it_is(path: Path, start: bytes) -> str:

@@ -36,6 +36,18 @@ class Model:
     unlike_experts: list[str] = field(default_factory=list)  # names that each rank has its own values for
     unlike_buffers: list[str] = field(default_factory=list)
 
+    def possible_second_names(self) -> list[str]:
+        """Modules with no weights, such as decoder.embed, that are called like one with flattened weights."""
+        if not self.shards:
+            return []
+        flattened = [name for backing in self.shards.backings.values() if backing.is_flat for name in backing.names]
+        called = {name.split(".")[-2] for name in flattened if "." in name}
+        modules = list(module_versions(self.state))
+        parameters = self.state.keys() - set(self.shards.layout.buffer_names)
+        parents = {name.rpartition(".")[0] for name in [*parameters, *modules]}
+        bare = [module for module in modules if module not in parents and not module.rpartition(".")[2].isdecimal()]
+        return [module for module in bare if module.rpartition(".")[2] in called]
+
 
 def is_state_dict(value: Any) -> bool:
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):

@@ -1,9 +1,13 @@
 """Put the output in place whole, or not at all."""
 
+import contextlib
 import os
+import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import IO
 
 from fs_compat.convert._formats import Output
 from fs_compat.convert._report import ConvertError, some
@@ -17,7 +21,7 @@ _FORMATS = {
     ".dcp": "dcp",
     "": "dcp",
 }
-_CHECKPOINT_SUFFIXES = {*_FORMATS, ".distcp", ".torch", ".th"} - {""}
+_SCRATCH = ".fs-migrate-"
 
 
 def choose_format(target: Path, asked: str | None, ranks: int | None) -> str:
@@ -35,25 +39,29 @@ def choose_format(target: Path, asked: str | None, ranks: int | None) -> str:
     return str(chosen)
 
 
-def check_target(target: Path, inputs: Sequence[Path], force: bool) -> None:
+def check_target(output: Output, target: Path, inputs: Sequence[Path], force: bool) -> None:
     if not os.path.lexists(target):
         return
     for file in inputs:
         if any(target.resolve() in (path, *path.parents) for path in (file.resolve(), file.parent.resolve())):
             raise ConvertError(f"writing {target} would replace the input {file}. Choose another name")
+    _refuse_other_files(output, target)
+    if not force and not (target.is_dir() and not os.listdir(target)):
+        raise ConvertError(f"{target} exists. Pass --force to replace it")
+
+
+def _refuse_other_files(output: Output, target: Path) -> None:
+    """Not even --force removes a file, unless the output has one of the same name."""
     if target.is_dir():
-        inside = list(target.iterdir())
-        if not inside:
-            return
-        foreign = [
-            p.name for p in inside if p.is_dir() or not (p.suffix in _CHECKPOINT_SUFFIXES or p.name == ".metadata")
-        ]
-        if foreign:
-            raise ConvertError(f"{target} holds more than a checkpoint ({some(sorted(foreign))}). Choose another name")
+        if others := sorted(path.name for path in target.iterdir() if path.is_dir() or path.name not in output.names):
+            raise ConvertError(
+                f"{target} holds files that this conversion would not write ({some(others)}). "
+                "Choose another name, or remove them yourself"
+            )
     elif target.exists() and not target.is_file():
         raise ConvertError(f"{target} is not a regular file or a folder")
-    if not force:
-        raise ConvertError(f"{target} exists. Pass --force to replace it")
+    elif target.exists() and output.names:
+        raise ConvertError(f"{target} is a file, and this conversion writes a folder. Choose another name")
 
 
 def write_output(output: Output, target: Path, progress: Callable[[int, int], None] | None) -> int:
@@ -69,10 +77,15 @@ def write_output(output: Output, target: Path, progress: Callable[[int, int], No
     try:
         target = target.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".fs-migrate-", dir=target.parent) as scratch:
+        with (
+            tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=target.parent) as scratch,
+            open(Path(scratch, "lock"), "w") as lock,
+        ):
+            _try_to_lock(lock)
             new, old = Path(scratch, "new"), Path(scratch, "old")
             output.write(new, advance)
             size = sum(_sync(file) for file in (new.iterdir() if new.is_dir() else [new]))
+            _refuse_other_files(output, target)  # Some may have come since the first look.
             if target.exists() and (target.is_dir() or new.is_dir()):  # Only a file can be renamed over a file.
                 target.rename(old)
             try:
@@ -83,6 +96,36 @@ def write_output(output: Output, target: Path, progress: Callable[[int, int], No
     except OSError as error:
         raise ConvertError(f"{target} cannot be written: {error.strerror or error}") from error
     return size
+
+
+def clear_leftovers(target: Path) -> list[str]:
+    """Remove what killed runs have left beside `target`, and return notes on what must stay."""
+    notes = []
+    for scratch in target.resolve().parent.glob(f"{_SCRATCH}*"):
+        with contextlib.suppress(OSError):  # It may be another user's, or be finished this moment.
+            names = set(os.listdir(scratch)) - {"lock"}
+            if scratch.is_symlink() or not names or not names <= {"new", "old"}:
+                continue
+            with open(scratch / "lock", "a") as lock:
+                is_abandoned = _try_to_lock(lock)
+            if is_abandoned and names == {"new", "old"}:
+                notes.append(f"a run was killed as it replaced a folder, which is now {scratch / 'old'}")
+            elif is_abandoned:
+                shutil.rmtree(scratch)
+    return notes
+
+
+def _try_to_lock(file: IO[str]) -> bool:
+    """The lock ends with its process. Where there are no locks, no run counts as dead."""
+    if sys.platform == "win32":
+        return False
+    import fcntl
+
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
 
 
 def _sync(path: Path) -> int:

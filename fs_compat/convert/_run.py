@@ -7,11 +7,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from fs_compat._shards.metadata import clean_key
 from fs_compat._shards.pieces import Pieces
 from fs_compat.convert import _formats, _infer
-from fs_compat.convert._checkpoint import RANK_KEYS, Checkpoint, ReadOptions, main_models, read_checkpoint
+from fs_compat.convert._checkpoint import (
+    RANK_KEYS,
+    Checkpoint,
+    ReadOptions,
+    count_parameters,
+    main_models,
+    read_checkpoint,
+)
 from fs_compat.convert._models import STATISTICS, Model
-from fs_compat.convert._output import check_target, choose_format, write_output
+from fs_compat.convert._output import check_target, choose_format, clear_leftovers, write_output
 from fs_compat.convert._paths import Source
 from fs_compat.convert._report import ConvertError, Report, some
 from fs_compat.convert._reshard import reshard
@@ -37,14 +47,15 @@ def run(
     if model_only and ranks is not None:
         raise ConvertError("--model-only and --ranks cannot be combined")
     checkpoint = read_checkpoint(sources, options)
-    check_target(target, [*checkpoint.files, *checkpoint.other_files], force)
     model_only = model_only or format == "safetensors"
     try:
         output = _plan(checkpoint, format, ranks, model_only)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise ConvertError(f"an entry cannot be saved again: {error}. --model-only leaves it out") from error
+    check_target(output, target, [*checkpoint.files, *checkpoint.other_files], force)
+    checkpoint.notes += clear_leftovers(target)
     report = _describe(checkpoint, options, model_only)
-    if ranks is not None and report.problems and any(model.unlike_experts for model in checkpoint.models):
+    if ranks is not None and options.keep_rank is None and any(model.unlike_experts for model in checkpoint.models):
         raise ConvertError(f"{report.problems[0]}; --ranks would then give that one's experts to every rank")
     return replace(report, tensors_written=len(output.tensors), bytes_written=write_output(output, target, progress))
 
@@ -96,10 +107,22 @@ def _plan_safetensors(checkpoint: Checkpoint) -> _formats.Output:
     return _formats.plan_safetensors(state, texts)
 
 
-def _parameters(model: Model) -> int:
-    if model.layout:
-        return sum(backing.numel for backing in model.layout.backings)
-    return sum(backing.numel for backing in _infer.unflattened_backings(model.saved))
+def _remarks_on_model(checkpoint: Checkpoint, model: Model, notes: list[str], problems: list[str]) -> None:
+    changed = [
+        clean_key(key)
+        for key, value in model.saved.items()
+        if key in checkpoint.made_plain.keys and not isinstance(value, torch.Tensor)
+    ]
+    if changed:
+        problems.append(
+            f"the model's {some(changed)} changed type: objects of other classes are kept as plain data, since making "
+            "them would run code. --trust-pickle keeps them as they are"
+        )
+    if suspects := model.possible_second_names():
+        notes.append(
+            f"there are no weights for {some(suspects)}, unlike other modules of that name. If that is one module in "
+            "two places, fairscale did not record it: see 'A module in two places' in docs/checkpoints.md"
+        )
 
 
 def _describe(checkpoint: Checkpoint, options: ReadOptions, model_only: bool) -> Report:
@@ -118,20 +141,29 @@ def _describe(checkpoint: Checkpoint, options: ReadOptions, model_only: bool) ->
                 problems.append(f"{lost}. Choose the rank with --keep-rank")
             else:
                 notes.append(lost)
+    for model in models:
+        _remarks_on_model(checkpoint, model, notes, problems)
+    problems += checkpoint.problems
+    if checkpoint.other_parts:
+        # A part's shards are merged on purpose, but a whole file is easily taken for the whole model.
+        (notes if models[0].shards else problems).append(
+            f"this is one model-parallel part, not the whole model. The others are in {some(checkpoint.other_parts)}"
+        )
     if not model_only:
         notes += checkpoint.entry_notes
         problems += [f"{show(path)!r} is left out: {why}" for path, why in checkpoint.left_out.items()]
     flat = {backing.is_flat for model in models if model.shards for backing in model.shards.layout.backings}
     style = "partly flattened" if len(flat) > 1 else "flattened" if True in flat else "not flattened"
+    whole = "one model-parallel part" if checkpoint.other_parts else "full state dict"
     tensors = [value for model in models for key, value in model.state.items() if not key.endswith(STATISTICS)]
     return Report(
-        kind=f"fairscale shards, {style}" if flat else "full state dict",
+        kind=f"fairscale shards, {style}" if flat else whole,
         files=tuple(checkpoint.files),
         order=checkpoint.order,
         models=tuple(show(model.path) for model in models),
         optimizers=tuple(show(optimizer.path) for optimizer in checkpoint.optimizers),
         units=sum(len(model.layout.units) if model.layout else len(_infer.unit_paths(model.saved)) for model in models),
-        parameters=sum(_parameters(model) for model in models),
+        parameters=sum(count_parameters(model) for model in models),
         dtypes=tuple(sorted({_formats.dtype_name(tensor.dtype) for tensor in tensors if isinstance(tensor, Pieces)})),
         bytes_read=sum(file.stat().st_size for file in {*checkpoint.files, *checkpoint.other_files}),
         notes=tuple(notes),

@@ -5,6 +5,7 @@ import pickle
 from argparse import Namespace
 from collections import defaultdict, deque
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
@@ -103,16 +104,32 @@ class DataUnpickler(pickle.Unpickler):
         return TENSOR_BUILDERS.get(path) or _numpy_builder(path) or _stand_in(path)
 
 
-def make_plain(loaded: Any, origins: set[str]) -> Any:
-    """Put its contents in place of every stand-in, and add the names of their classes to `origins`."""
+@dataclass
+class MadePlain:
+    origins: set[str] = field(default_factory=set)  # the classes whose objects were read as plain data
+    keys: set[Any] = field(default_factory=set)  # of the dict entries that held one, at any depth
+
+
+def make_plain(loaded: Any, made_plain: MadePlain) -> Any:
+    """Put its contents in place of every stand-in, and record that in `made_plain`."""
     done: dict[int, tuple[Any, Any]] = {}
+    changed: set[int] = set()
+    parents: list[int] = []
+
+    def note(origin: str) -> None:
+        made_plain.origins.add(origin)
+        changed.update(parents)
 
     def plain(value: Any) -> Any:
         if isinstance(value, str | int | float | torch.Tensor | torch.Size):
             return value
         if id(value) not in done:
             done[id(value)] = (value, None)  # A reference back to a parent becomes None.
+            parents.append(id(value))
             done[id(value)] = (value, rebuild(value))
+            parents.pop()
+        elif id(value) in changed:
+            changed.update(parents)
         return done[id(value)][1]
 
     def hashable(value: Any) -> Any:
@@ -121,13 +138,14 @@ def make_plain(loaded: Any, origins: set[str]) -> Any:
 
     def rebuild(value: Any) -> Any:
         if isinstance(value, type) and issubclass(value, StandIn):
-            origins.add(value.origin)
+            note(value.origin)
             return value.origin
         if isinstance(value, StandIn):
-            origins.add(value.origin)
+            note(value.origin)
             return plain(value.contents())
         if isinstance(value, dict):
             items = [(hashable(key), plain(item)) for key, item in value.items()]
+            made_plain.keys.update(key for key, item in value.items() if id(item) in changed)
             if isinstance(value, defaultdict) and plain(value.default_factory) is not value.default_factory:
                 return dict(items)
             value.clear()
@@ -141,7 +159,7 @@ def make_plain(loaded: Any, origins: set[str]) -> Any:
         elif isinstance(value, list | tuple):
             return type(value)(plain(item) for item in value)
         elif getattr(getattr(value, "dtype", None), "hasobject", False):
-            origins.add("numpy.ndarray")
+            note("numpy.ndarray")
             return plain(value.tolist())
         return value
 

@@ -98,6 +98,10 @@ def save_all(values, folder, name="rank{}.pt", **options):
     return folder
 
 
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
 def trained(world_size, **options):
     """Each rank's `weights`, `meta`, `optimizer` and `step`, and the full state dict."""
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import zipfile
@@ -12,14 +13,10 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType, fully_shard
 
 from fs_compat.convert import ConvertError, convert
-from tests.convert.saving import Network, save_all, save_rank, sharded, trained
+from tests.convert.saving import Network, contents, save_all, save_rank, sharded, trained
 from tests.support.equality import assert_same
 from tests.support.libraries import on_fairscale, on_fs_compat
 from tests.support.ranks import on_ranks
-
-
-def contents(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 @pytest.fixture
@@ -104,6 +101,57 @@ def test_an_output_is_replaced_only_on_request_and_never_an_input(saved, refused
         assert "would replace the input" in refused(folder, "-o", target, "--force")
     (tmp_path / "out/notes.txt").touch()
     assert "notes.txt" in refused(folder, "-o", tmp_path / "out", "--force")
+
+
+@pytest.mark.parametrize("options", [[], ["--ranks", 2], ["--format", "pt"]])
+def test_force_removes_no_other_checkpoint(saved, refused, options, tmp_path):
+    folder = save_all(saved, tmp_path / "in")
+    save_all(saved, tmp_path / "models", "best{}.pt")
+    assert "(best0.pt, best1.pt, best2.pt)" in refused(folder, "-o", tmp_path / "models", "--force", *options)
+
+
+def test_force_replaces_only_files_of_the_same_names(saved, refused, command, tmp_path):
+    folder, out = save_all(saved, tmp_path / "in"), tmp_path / "out"
+    for ranks in (2, 2, 4):
+        assert command(folder, "-o", out, "--ranks", ranks, "--force")[0] == 0
+    assert "(rank2.pt, rank3.pt)" in refused(folder, "-o", out, "--ranks", 2, "--force")
+    (tmp_path / "notes").write_text("kept")
+    assert "is a file" in refused(folder, "-o", tmp_path / "notes", "--force")
+
+
+def test_a_file_that_arrives_during_the_run_is_kept(saved, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    with pytest.raises(ConvertError, match=r"late\.pt"):
+        convert(save_all(saved, tmp_path / "in"), out, progress=lambda *_: (out / "late.pt").write_text("kept"))
+    assert contents(out) == {out / "late.pt": b"kept"}
+
+
+def test_the_next_run_removes_what_a_killed_one_left_and_nothing_else(saved, tmp_path):
+    folder = save_all(saved, tmp_path / "in")
+    save_all(saved, tmp_path / ".fs-migrate-mine")
+    before = contents(tmp_path)
+    code = (
+        "import os, sys, fs_compat.convert as c; c.convert(*sys.argv[1:], progress=lambda *_: os.kill(os.getpid(), 9))"
+    )
+    assert subprocess.run([sys.executable, "-c", code, folder, tmp_path / "killed.pt"]).returncode == -signal.SIGKILL
+    assert len(list(tmp_path.glob(".fs-migrate-*/new"))) == 1
+
+    def run_another_meanwhile(done, total):
+        if done == total:
+            convert(folder, tmp_path / "b.pt", force=True)
+
+    convert(folder, tmp_path / "a.pt", progress=run_another_meanwhile)
+    for name in ("a.pt", "b.pt"):
+        (tmp_path / name).unlink()
+    assert contents(tmp_path) == before
+
+
+def test_a_folder_that_a_killed_run_had_moved_aside_is_kept_and_named(saved, tmp_path):
+    (scratch := tmp_path / ".fs-migrate-killed").mkdir()
+    save_all(saved, scratch / "new")
+    before = contents(save_all(saved, scratch / "old"))
+    assert str(scratch / "old") in convert(save_all(saved, tmp_path / "in"), tmp_path / "out").notes[0]
+    assert contents(scratch / "old") == before
 
 
 @pytest.mark.parametrize("name", ["old.pt", "new.safetensors", "new"])

@@ -88,7 +88,8 @@ class FlattenParamsWrapper(Wrapper):
         self.num_params_managed = sum(map(len, groups))
         if self.num_params_managed != len(set().union(*groups)):
             raise ValueError("a parameter is in two groups of param_list")
-        slots = slots_in(module.named_modules(prefix=INNER)) if self.num_params_managed else {}
+        # A module that sits in two places has its weights under both names, and the metadata must say so.
+        slots = slots_in(module.named_modules(prefix=INNER, remove_duplicate=False)) if self.num_params_managed else {}
         members = [found for group in groups if (found := [parameter for parameter in slots if parameter in group])]
         suffixes = list(map(str, range(len(members))) if flat_param_names is None else flat_param_names)
         if len(suffixes) != len(members) or len(set(suffixes)) != len(suffixes):
