@@ -274,7 +274,7 @@ def _notes_on_imports(rewrite: Run) -> list[str]:
 def _notes_on_writes(run: Run) -> list[str]:
     def places(kind: str) -> str:
         paths = run.values(kind, "path")
-        return ", ".join(paths[:3]) + (", ..." if paths[3:] else "")
+        return ", ".join(paths[:3]) + (f" and {len(paths) - 3} more" if paths[3:] else "")
 
     notes = []
     advice = "Give it a path inside the project, or let it change the real files with --writable FOLDER."

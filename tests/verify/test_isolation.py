@@ -140,6 +140,11 @@ WAYS_OUT = {
         "assert torch.load(f'{far}/last.pt', mmap=True).sum() == 2 and os.listdir(new) == ['old.pt']; "
         "os.remove(f'{far}/last.pt'); assert os.listdir(far) == ['a']"
     ),
+    "safetensors": (
+        "from safetensors.torch import load_file, save_file; save_file({'a': torch.ones(1)}, f'{far}/last.pt'); "
+        "assert list(load_file(f'{far}/last.pt')) == ['a']"
+    ),
+    "temporary": "import tempfile; open(f'{far}/log', 'w').close(); tempfile.NamedTemporaryFile(dir=far).close()",
     "append": "open(f'{far}/last.pt', 'a').write('!'); assert Path(far, 'last.pt').read_text().endswith('training!')",
     "mode": "os.chmod(f'{far}/last.pt', 0o400); os.utime(f'{far}/last.pt', (0, 0)); os.truncate('../runs/last.pt', 1)",
     "hard link": "os.link(f'{far}/last.pt', 'mine.pt'); open('mine.pt', 'w').close()",

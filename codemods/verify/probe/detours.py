@@ -5,10 +5,12 @@ This is a convenience. What keeps the real files safe is `isolation.py`, and a w
 
 import builtins
 import functools
+import glob
 import io
 import os
 import pathlib
 import shutil
+import tempfile
 from typing import Any
 
 from .patching import Function
@@ -47,11 +49,17 @@ def install(guard: Guard) -> None:
             return write((0,), True, function, path, flags, *args, **kwargs)
         return read(function, path, flags, *args, **kwargs)
 
+    def make_temporary(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if "dir" in kwargs:  # It removes its file with the original `os.unlink`.
+            kwargs["dir"] = guard.path_to_write(kwargs["dir"])
+        return function(*args, **kwargs)
+
     for name in _READERS:
         _replace(os, name, read)
     for name, (positions, follow) in _WRITERS.items():
         _replace(os, name, functools.partial(write, positions, follow))
     _replace(shutil, "rmtree", functools.partial(write, (0,), False))
+    _replace(tempfile, "NamedTemporaryFile", make_temporary)
     _replace(os, "open", open_descriptor)
     _replace(io, "open", open_file)
     builtins.open = io.open
@@ -65,6 +73,7 @@ def _replace(module: object, name: str, detour: Function) -> None:
     for functions in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):  # shutil looks them up here.
         if original in functions:
             functions.add(replacement)
-    accessor = getattr(pathlib, "_NormalAccessor", None)  # Python 3.10 keeps its own references.
-    if getattr(accessor, name, None) is original:
-        setattr(accessor, name, replacement)
+    # Path keeps references of its own, in Python 3.10 and 3.13.
+    for holder in (getattr(pathlib, "_NormalAccessor", None), getattr(glob, "_StringGlobber", None)):
+        if getattr(holder, name, None) is original:
+            setattr(holder, name, staticmethod(replacement))

@@ -45,25 +45,17 @@ def install(job: Job, journal: Journal, finders: Finders, training: Training, gu
         if not is_path or guard.may_write(f):
             save(obj, f, *args, **kwargs)
 
-    def guard_writer(owner: object, name: str, keyword: str) -> None:
-        """For compiled code, which opens files out of Python's sight. The path is its second argument."""
+    def prepare_to_write(path: Any) -> Any:
+        twin = guard.path_to_write(path)
+        guard.before_write(twin)
+        return twin
 
-        @around(owner, name)
-        def guarded(write: Function, /, *args: Any, **kwargs: Any) -> Any:
-            path = guard.path_to_write(args[1] if args[1:] else kwargs.get(keyword))
-            guard.before_write(path)
-            if args[1:]:
-                return write(args[0], path, *args[2:], **kwargs)
-            return write(*args, **{**kwargs, keyword: path})
-
-    def load_twin(load: Function, /, f: Any, *args: Any, **kwargs: Any) -> Any:
-        return load(guard.path_to_read(f), *args, **kwargs)
-
-    for scripted in (torch.ScriptModule, torch.ScriptFunction):
-        guard_writer(scripted, "save", "filename")
-    guard_writer(torch.export, "save", "f")
-    around(torch, "load")(load_twin)
-    around(torch.jit, "load")(load_twin)
+    # These open files in compiled code, out of Python's sight.
+    _change_path(torch.ScriptModule, "save", 1, "filename", prepare_to_write)
+    _change_path(torch.ScriptFunction, "save", 1, "filename", prepare_to_write)
+    _change_path(torch.export, "save", 1, "f", prepare_to_write)
+    _change_path(torch, "load", 0, "f", guard.path_to_read)
+    _change_path(torch.jit, "load", 0, "f", guard.path_to_read)
 
     def fit_fairscale() -> None:
         journal.write_once("fairscale_imported")
@@ -73,8 +65,22 @@ def install(job: Job, journal: Journal, finders: Finders, training: Training, gu
         cuda_on_cpu.map_rng_tracker()
 
     def guard_safetensors() -> None:
-        guard_writer(sys.modules["safetensors"], "serialize_file", "filename")
+        _change_path(sys.modules["safetensors"], "serialize_file", 1, "filename", prepare_to_write)
+        _change_path(sys.modules["safetensors"], "safe_open", 0, "filename", guard.path_to_read)
 
     finders.after_import("fairscale", fit_fairscale)
     finders.after_import(f"fs_compat.{_FSDP}", lambda: cuda_on_cpu.map_fsdp_options(f"fs_compat.{_FSDP}"))
     finders.after_import("safetensors", guard_safetensors)
+
+
+def _change_path(owner: object, name: str, position: int, keyword: str, change: Function) -> None:
+    """Like `change_arguments`, which needs the signature that compiled functions lack."""
+
+    @around(owner, name)
+    def with_change(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = list(args)
+        if keyword in kwargs:
+            kwargs[keyword] = change(kwargs[keyword])
+        elif position < len(arguments):
+            arguments[position] = change(arguments[position])
+        return original(*arguments, **kwargs)
