@@ -43,8 +43,10 @@ def refuse_mixed(trees: Sequence[Any], files: Sequence[Path], skipped: Collectio
 
 
 def _counts(tree: Any, path: KeyPath, skipped: Collection[KeyPath]) -> Iterator[tuple[KeyPath, int]]:
+    if path in skipped:
+        return
     for key, value in children(tree):
-        if (*path, key) in skipped or (key == "state" and is_optimizer(tree)):  # That is checked as it is merged.
+        if key == "state" and is_optimizer(tree):  # That is checked as it is merged.
             continue
         name = key if isinstance(key, str) else ""
         if (_STEP.fullmatch(name) or _MODEL_PART.fullmatch(name)) and (count := _whole_number(value)) is not None:
