@@ -24,6 +24,8 @@ PROJECTS = {
     "ai2-tango": "1.3.2",
     "allennlp": "2.10.1",
     "fairseq": "0.12.2",
+    "image-reward": "1.5",
+    "imaginAIry": "13.2.1",
     "llama-models": "0.2.0",
     "perceiver-io": "0.11.0",
     "pytorch-lightning": "1.9.5",

@@ -1,20 +1,26 @@
 """Arrange the ranks in a grid of data, pipeline and model parallelism, with model-parallel ranks next to each other."""
 
+from __future__ import annotations
+
 import logging
-from typing import TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from fs_compat.nn.model_parallel.utils import ensure_divisibility as ensure_divisibility
 
-# Other projects assign these from outside, so they keep fairscale's names and are read afresh on every call.
+# Projects assign these from outside, so they are read afresh on every call.
 _MODEL_PARALLEL_GROUP: dist.ProcessGroup | None = None
 _DATA_PARALLEL_GROUP: dist.ProcessGroup | None = None
 _PIPELINE_PARALLEL_GROUP: dist.ProcessGroup | None = None
 _PIPELINE_PARALLEL_RANKS: list[int] | None = None
+_INITIALIZED_ALONE = False
 
-_Value = TypeVar("_Value")
+
+def _is_alone() -> bool:
+    """With no process group there is one rank, which holds every weight."""
+    return not (dist.is_available() and dist.is_initialized())
 
 
 def initialize_model_parallel(
@@ -25,78 +31,117 @@ def initialize_model_parallel(
     pipeline_backend: str | None = None,
     ddp_backend: str | None = None,
 ) -> None:
-    """Create the groups; call it on every rank. As in fairscale, a size above the number of ranks means all of them."""
-    global _MODEL_PARALLEL_GROUP, _DATA_PARALLEL_GROUP, _PIPELINE_PARALLEL_GROUP, _PIPELINE_PARALLEL_RANKS
-    if not dist.is_initialized():
-        raise AssertionError("Call torch.distributed.init_process_group before initialize_model_parallel.")
-    if any(group is not None for group in (_MODEL_PARALLEL_GROUP, _DATA_PARALLEL_GROUP, _PIPELINE_PARALLEL_GROUP)):
-        raise AssertionError("Model parallelism is already initialized. Call destroy_model_parallel first.")
+    """Create the groups; call it on every rank.
+
+    A size above the number of ranks means all of them.
+    """
+    global _MODEL_PARALLEL_GROUP, _DATA_PARALLEL_GROUP, _INITIALIZED_ALONE
+    global _PIPELINE_PARALLEL_GROUP, _PIPELINE_PARALLEL_RANKS
+    if _is_alone():
+        if model_parallel_size_ != 1 or pipeline_length != 1:
+            raise AssertionError("Several ranks need init_process_group first")
+        _INITIALIZED_ALONE = True
+        return
+    if any(group is not None for group in _groups()):
+        raise AssertionError("Model parallelism is already initialized.")
     ranks = dist.get_world_size()
     width = int(min(model_parallel_size_, ranks))
     ensure_divisibility(ranks, width)
     ensure_divisibility(ranks, width * pipeline_length)
     grid = torch.arange(ranks, device="cpu").view(-1, pipeline_length, width)
-    logging.getLogger(__name__).info("Ranks: %d data x %d pipeline x %d model parallel", *grid.shape)
+    message = "Ranks: %d data x %d pipeline x %d model parallel"
+    logging.getLogger(__name__).info(message, *grid.shape)
 
-    def group_along(axis: int, backend: str | None) -> dist.ProcessGroup:
+    def group_along(axis: int, backend: str | None) -> tuple[Any, list[int]]:
         lines = grid.movedim(axis, -1).flatten(0, 1).tolist()
-        mine: dist.ProcessGroup = dist.new_subgroups_by_enumeration(lines, backend=backend)[0]
-        return mine
+        group, _ = dist.new_subgroups_by_enumeration(lines, backend=backend)
+        return group, next(line for line in lines if dist.get_rank() in line)
 
-    _DATA_PARALLEL_GROUP = group_along(0, ddp_backend)
-    _MODEL_PARALLEL_GROUP = group_along(2, model_parallel_backend)
-    _PIPELINE_PARALLEL_GROUP = group_along(1, pipeline_backend)
-    _PIPELINE_PARALLEL_RANKS = dist.get_process_group_ranks(_PIPELINE_PARALLEL_GROUP)
+    _DATA_PARALLEL_GROUP, _ = group_along(0, ddp_backend)
+    _MODEL_PARALLEL_GROUP, _ = group_along(2, model_parallel_backend)
+    _PIPELINE_PARALLEL_GROUP, members = group_along(1, pipeline_backend)
+    _PIPELINE_PARALLEL_RANKS = members
+
+
+def _groups() -> list[dist.ProcessGroup | None]:
+    return [
+        _DATA_PARALLEL_GROUP,
+        _PIPELINE_PARALLEL_GROUP,
+        _MODEL_PARALLEL_GROUP,
+    ]
 
 
 def model_parallel_is_initialized() -> bool:
-    return all(group is not None for group in (_MODEL_PARALLEL_GROUP, _DATA_PARALLEL_GROUP, _PIPELINE_PARALLEL_GROUP))
+    if _INITIALIZED_ALONE and _is_alone():
+        return True
+    return all(group is not None for group in _groups())
 
 
 def destroy_model_parallel() -> None:
     """Forget the groups. They stay usable by whoever holds them."""
-    global _MODEL_PARALLEL_GROUP, _DATA_PARALLEL_GROUP, _PIPELINE_PARALLEL_GROUP, _PIPELINE_PARALLEL_RANKS
-    _MODEL_PARALLEL_GROUP = _DATA_PARALLEL_GROUP = _PIPELINE_PARALLEL_GROUP = _PIPELINE_PARALLEL_RANKS = None
+    global _MODEL_PARALLEL_GROUP, _DATA_PARALLEL_GROUP, _INITIALIZED_ALONE
+    global _PIPELINE_PARALLEL_GROUP, _PIPELINE_PARALLEL_RANKS
+    _MODEL_PARALLEL_GROUP = _DATA_PARALLEL_GROUP = None
+    _PIPELINE_PARALLEL_GROUP = _PIPELINE_PARALLEL_RANKS = None
+    _INITIALIZED_ALONE = False
 
 
-def _required(value: _Value | None, kind: str) -> _Value:
-    if value is None:
-        raise AssertionError(f"The {kind} parallel group is not initialized. Call initialize_model_parallel first.")
-    return value
+def _not_initialized(kind: str) -> AssertionError:
+    cure = "Call init_process_group, and then initialize_model_parallel."
+    return AssertionError(f"The {kind} group is not initialized. {cure}")
 
 
 def get_model_parallel_group() -> dist.ProcessGroup:
-    return _required(_MODEL_PARALLEL_GROUP, "model")
+    if _MODEL_PARALLEL_GROUP is None:
+        raise _not_initialized("model parallel")
+    return _MODEL_PARALLEL_GROUP
 
 
 def get_data_parallel_group() -> dist.ProcessGroup:
-    return _required(_DATA_PARALLEL_GROUP, "data")
+    if _DATA_PARALLEL_GROUP is None:
+        raise _not_initialized("data parallel")
+    return _DATA_PARALLEL_GROUP
 
 
 def get_pipeline_parallel_group() -> dist.ProcessGroup:
-    return _required(_PIPELINE_PARALLEL_GROUP, "pipeline")
+    if _PIPELINE_PARALLEL_GROUP is None:
+        raise _not_initialized("pipeline parallel")
+    return _PIPELINE_PARALLEL_GROUP
 
 
 def get_pipeline_parallel_ranks() -> list[int]:
-    return _required(_PIPELINE_PARALLEL_RANKS, "pipeline")
+    if _PIPELINE_PARALLEL_RANKS is not None:
+        return _PIPELINE_PARALLEL_RANKS
+    if _is_alone():
+        return [0]
+    raise _not_initialized("pipeline parallel")
 
 
 def get_model_parallel_world_size() -> int:
+    if _MODEL_PARALLEL_GROUP is None and _is_alone():
+        return 1
     return get_model_parallel_group().size()
 
 
 def get_model_parallel_rank() -> int:
+    if _MODEL_PARALLEL_GROUP is None and _is_alone():
+        return 0
     return get_model_parallel_group().rank()
 
 
 def get_model_parallel_src_rank() -> int:
-    """The global rank of the first member of this rank's model-parallel group."""
-    return dist.get_rank() - dist.get_rank() % get_model_parallel_world_size()
+    """The global rank of the first member of this rank's group."""
+    rank = 0 if _is_alone() else dist.get_rank()
+    return rank - rank % get_model_parallel_world_size()
 
 
 def get_data_parallel_world_size() -> int:
+    if _DATA_PARALLEL_GROUP is None and _is_alone():
+        return 1
     return get_data_parallel_group().size()
 
 
 def get_data_parallel_rank() -> int:
+    if _DATA_PARALLEL_GROUP is None and _is_alone():
+        return 0
     return get_data_parallel_group().rank()

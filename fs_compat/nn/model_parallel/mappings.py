@@ -1,78 +1,86 @@
 """Move tensors into and out of the model-parallel region. Each mapping's backward is another one's forward."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from fs_compat.nn.model_parallel.initialize import get_model_parallel_group as get_model_parallel_group
+from fs_compat.nn.model_parallel.initialize import get_model_parallel_world_size
 from fs_compat.nn.model_parallel.utils import split_tensor_along_last_dim as split_tensor_along_last_dim
 
-_Step = Callable[[torch.Tensor, dist.ProcessGroup], torch.Tensor]
 
-
-def _keep(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+def _unchanged(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
     return tensor
 
 
-def _sum(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-    total = tensor.clone(memory_format=torch.contiguous_format)  # Autograd may hand one gradient to several branches.
+def _summed(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    # A copy, since autograd may hand one gradient to several branches.
+    total = tensor.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=group)
     return total
 
 
-def _sum_in_place(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+def _summed_in_place(
+    tensor: torch.Tensor,
+    group: dist.ProcessGroup,
+) -> torch.Tensor:
     if not tensor.is_contiguous():
-        return tensor.copy_(_sum(tensor, group))
+        return tensor.copy_(_summed(tensor, group))
     dist.all_reduce(tensor, group=group)
     return tensor
 
 
 def _own_part(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-    return split_tensor_along_last_dim(tensor, group.size())[group.rank()].contiguous()
+    parts = split_tensor_along_last_dim(tensor, group.size())
+    return parts[group.rank()].contiguous()
 
 
-def _join(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+def _joined(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
     parts = tensor.new_empty(group.size(), *tensor.shape).unbind()
     dist.all_gather(list(parts), tensor.contiguous(), group=group)
     return torch.cat(parts, -1)
 
 
-class _Mapping(torch.autograd.Function):
+class _Collective(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, forward: _Step, backward: _Step, group: Any) -> torch.Tensor:
-        ctx.step, ctx.group = backward, group
-        if forward is _sum_in_place:
+    def forward(ctx: Any, tensor: Any, forward: Any, backward: Any) -> Any:
+        ctx.step, ctx.group = backward, get_model_parallel_group()
+        if forward is _summed_in_place:
             ctx.mark_dirty(tensor)
-        return forward(tensor, group)
+        return forward(tensor, ctx.group)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        return ctx.step(gradient, ctx.group), None, None, None
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return ctx.step(gradient, ctx.group), None, None
 
 
-def _map(tensor: torch.Tensor, forward: _Step, backward: _Step) -> torch.Tensor:
-    group = get_model_parallel_group()
-    apply: Callable[..., torch.Tensor] = _Mapping.apply
-    return tensor if group.size() == 1 else apply(tensor, forward, backward, group)
+def _collect(input_: torch.Tensor, *steps: Any) -> torch.Tensor:
+    """`steps` are what happens in the forward and in the backward pass."""
+    if get_model_parallel_world_size() == 1:
+        return input_
+    function: Any = _Collective
+    output: torch.Tensor = function.apply(input_, *steps)
+    return output
 
 
 def copy_to_model_parallel_region(input_: torch.Tensor) -> torch.Tensor:
     """Pass the tensor on, and sum its gradient over the ranks."""
-    return _map(input_, _keep, _sum)
+    return _collect(input_, _unchanged, _summed)
 
 
 def reduce_from_model_parallel_region(input_: torch.Tensor) -> torch.Tensor:
     """Sum the tensor over the ranks, in place."""
-    return _map(input_, _sum_in_place, _keep)
+    return _collect(input_, _summed_in_place, _unchanged)
 
 
 def scatter_to_model_parallel_region(input_: torch.Tensor) -> torch.Tensor:
     """Keep this rank's part of the last dimension."""
-    return _map(input_, _own_part, _join)
+    return _collect(input_, _own_part, _joined)
 
 
 def gather_from_model_parallel_region(input_: torch.Tensor) -> torch.Tensor:
     """Join the ranks' tensors along the last dimension."""
-    return _map(input_, _join, _own_part)
+    return _collect(input_, _joined, _own_part)

@@ -3,24 +3,26 @@
 They are streams of the current GPU's generator, or of the CPU's on a machine with no GPU.
 """
 
-import contextlib
-import functools
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
+from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
 from fs_compat._messages import refuse_name
 from fs_compat.nn.model_parallel.initialize import get_model_parallel_rank
 
-__getattr__ = functools.partial(refuse_name, __name__)
+__getattr__ = partial(refuse_name, __name__)
 
 _MODEL_PARALLEL_RNG_TRACKER_NAME = "model-parallel-rng"
-_SEED_OFFSET = 2718  # fairscale's, so that a seed gives the same masks.
+_SEED_OFFSET = 2718  # With another, an old seed would give other masks.
 
 
-def _generator() -> torch.Generator:
+def _current_generator() -> torch.Generator:
     if not torch.cuda.is_available():
         return torch.default_generator
     device = torch.cuda.current_device()  # This creates the generators.
@@ -50,14 +52,19 @@ class CudaRNGStatesTracker:
         if name in self.states_:
             raise ValueError(f"A stream named {name!r} already exists.")
         self.seeds_.add(seed)
-        self.states_[name] = torch.Generator(_generator().device).manual_seed(seed).get_state()
+        generator = torch.Generator(_current_generator().device)
+        self.states_[name] = generator.manual_seed(seed).get_state()
 
-    @contextlib.contextmanager
-    def fork(self, name: str = _MODEL_PARALLEL_RNG_TRACKER_NAME) -> Iterator[None]:
-        """Draw from the named stream within this context, and leave the usual one where it was."""
+    @contextmanager
+    def fork(
+        self,
+        name: str = _MODEL_PARALLEL_RNG_TRACKER_NAME,
+    ) -> Iterator[None]:
+        """Draw from the named stream, and leave the usual one where it was."""
         if name not in self.states_:
-            raise ValueError(f"The stream {name!r} is not added. Call model_parallel_cuda_manual_seed or add first.")
-        generator = _generator()
+            cure = "Call model_parallel_cuda_manual_seed or add first."
+            raise ValueError(f"The stream {name!r} is not added. {cure}")
+        generator = _current_generator()
         usual = generator.get_state()
         generator.set_state(self.states_[name])
         try:
@@ -75,7 +82,10 @@ def get_cuda_rng_tracker() -> CudaRNGStatesTracker:
 
 
 def model_parallel_cuda_manual_seed(seed: int) -> None:
-    """Seed the GPU alike on all ranks, and start the stream that differs. The CPU's own seed is left alone."""
+    """Seed the GPU alike on all ranks, and start the stream that differs.
+
+    The CPU's own seed is left alone.
+    """
     own_seed = seed + _SEED_OFFSET + get_model_parallel_rank()
     if torch.cuda.is_available():
         torch.cuda.manual_seed(seed)
@@ -100,4 +110,4 @@ def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
         finally:
             tracker.set_states(now)
 
-    return torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=True)
+    return torch_checkpoint(run, *args, use_reentrant=True)
