@@ -23,7 +23,7 @@ ALLOWED = {
     "fs_compat.plan": ["torch", "transformers", "fs_compat.policies", *_BASE],
     **{face: ["torch", "fs_compat._engines", "fs_compat._shards", *_FACE, *_BASE] for face in _FACE},
     "codemods.report": ["fs_compat._tables"],
-    "codemods.files": ["tomli", "tomllib", "codemods.report"],
+    "codemods.files": ["packaging", "pathspec", "tomlkit", "codemods.report"],
     "codemods.analysis": _READING,
     "codemods.rules": ["libcst", "codemods.analysis", *_READING],
     "codemods.migrate": ["codemods.rules", "codemods.analysis", *_READING],
@@ -64,5 +64,6 @@ def test_every_import_is_allowed(package):
 
 @pytest.mark.parametrize("module", ["fs_compat", "fs_compat._tables.options", "codemods.cli", "codemods.migrate"])
 def test_light_modules_load_no_heavy_library(module):
-    code = f"import sys, {module}; print(*{{'torch', 'libcst', 'fairscale'}} & set(sys.modules))"
+    heavy = ["torch", "libcst", "fairscale", "packaging", "pathspec", "tomlkit"]
+    code = f"import sys, {module}; print(*{{*{heavy}}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == ""
