@@ -17,7 +17,7 @@ setup(
         "codemods.verify": ["*.html", "*.css"],
     },
     # torch needs numpy to send objects between ranks, and does not require it. fairscale did.
-    install_requires=["libcst>=1.4", "numpy", "packaging>=22", "pathspec>=1.1", "tomlkit>=0.15.3"],
+    install_requires=["libcst>=1.4", "numpy", "packaging>=22", "pathspec>=1.1", "ruff>=0.9", "tomlkit>=0.15.3"],
     extras_require={
         "torch": ["torch>=2.8", "numpy"],
         "fairscale": ["fairscale==0.4.13"],

@@ -1,20 +1,24 @@
 """The pipeline: find, decide, edit and check in `plan`; write in `apply`."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from codemods.analysis import analyse
 from codemods.analysis.outcomes import Outcome, Target
 from codemods.files import config
+from codemods.files.dependencies.builds import BUILD_FILES
+from codemods.files.dependencies.mentions import search
 from codemods.files.dependencies.update import Needs, update_dependencies
 from codemods.files.errors import SourceError, about_file
 from codemods.files.roles import JOURNAL_SUFFIX
 from codemods.files.selection import Selection, select
 from codemods.files.writing import Change, locked, recover, why_unwritable, write_together
+from codemods.report.catalog import attention
 from codemods.report.catalog import files as codes
 from codemods.report.faults import describe_fault
 from codemods.report.findings import Finding, Severity
+from fs_compat._tables.names import Feature
 
 Progress = Callable[[int, int], None]
 
@@ -26,6 +30,7 @@ class Settings:
     exclude: Sequence[str] = ()
     requirement: str | None = None
     source: Path | None = None  # The pyproject.toml that they came from.
+    accept: Sequence[Feature] = ()  # These are not taken on to plain torch.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +78,7 @@ def _plan(paths: Sequence[Path], selection: Selection, settings: Settings, progr
         findings += [about_file(codes.INTERRUPTED, path, "an earlier run was interrupted") for path in journals]
         return Migration(paths, settings, selection, findings)
     try:
-        analysis = analyse(selection, settings.target, settings.unsafe, progress)
+        analysis = analyse(selection, settings.target, settings.unsafe, progress, settings.accept)
     except Exception as error:
         return Migration(paths, settings, selection, [*findings, _failure(error, selection.root)])
     findings += analysis.findings
@@ -87,13 +92,12 @@ def _plan(paths: Sequence[Path], selection: Selection, settings: Settings, progr
             if progress:
                 progress(done, len(analysis.groups))
             try:
-                changes = [
-                    Change(source.path, source.data, new) for source, new in rewrite(group) if new != source.data
-                ]
+                changes = [Change(source.path, source.data or None, new) for source, new in rewrite(group)]
             except Exception as error:
                 first = next((path for outcome in group.outcomes for path in outcome.paths), selection.root)
                 findings.append(_failure(error, first))
                 continue
+        findings += [finding for change in changes if change.old is None for finding in _about_new_module(change.path)]
         batches.append(Batch(changes, list(group.outcomes)))
 
     # With code out of sight, or none at all, nothing shows that fairscale can go.
@@ -135,16 +139,15 @@ def apply(migration: Migration, progress: Progress | None = None) -> Migration:
         complete = len(batches) == len(migration.batches)
         dependency_changes = [change for change in migration.dependency_changes if complete and written([change])]
     if not complete:  # What was left unwritten still needs fairscale.
-        findings = [
-            finding for finding in findings if finding.kind not in (codes.STILL_INSTALLED, codes.STALE_DEPENDENCY)
-        ]
+        premature = (codes.STILL_INSTALLED, codes.STALE_DEPENDENCY, codes.INSTALL_LINE_IN_DOCS, attention.HELPER_MODULE)
+        findings = [finding for finding in findings if finding.kind not in premature]
     return dataclasses.replace(migration, findings=findings, batches=batches, dependency_changes=dependency_changes)
 
 
 def _around_read_only_files(migration: Migration, progress: Progress | None) -> Migration:
     """Plan again with such files only read, so that they hold back no more than the features that they share."""
     changes = [change for batch in migration.batches for change in batch.changes]
-    obstacles = {change.path: finding for change in changes if (finding := why_unwritable(change.path))}
+    obstacles = {change.path: finding for change in changes if change.old and (finding := why_unwritable(change))}
     if not obstacles:
         return migration
     before = migration.selection
@@ -156,6 +159,12 @@ def _around_read_only_files(migration: Migration, progress: Progress | None) -> 
         findings=[*before.findings, *obstacles.values()],
     )
     return _plan(migration.paths, selection, migration.settings, progress)
+
+
+def _about_new_module(path: Path) -> Iterator[Finding]:
+    yield about_file(attention.HELPER_MODULE, path, "this new module holds the helpers that the rewritten code imports")
+    for place, _ in search([path.with_name(name) for name in BUILD_FILES], ["modules"], r"\bpy[-_]modules\b"):
+        yield Finding(attention.MODULE_NOT_PACKAGED, place, f"add `{path.stem}` to these modules")
 
 
 def _journals(selection: Selection) -> list[Path]:

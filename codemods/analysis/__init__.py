@@ -1,13 +1,15 @@
 """Find every use of fairscale, and decide where each feature of each group of files can go. Nothing is edited here."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
-from codemods.analysis import old_torch, references, strings, syntax
+from codemods.analysis import old_torch, references, strings, syntax, unused_imports
 from codemods.analysis.changes import Change
+from codemods.analysis.decision import Decision
+from codemods.analysis.homes import Home, choose_homes
 from codemods.analysis.moves import Moves
-from codemods.analysis.outcomes import Destination, Outcome, Target
+from codemods.analysis.outcomes import Choices, Destination, Outcome, Target
 from codemods.analysis.project import LIBRARIES, Project
 from codemods.analysis.staying import Staying
 from codemods.analysis.usage import Usage
@@ -17,17 +19,22 @@ from codemods.report.findings import Finding, Location
 from fs_compat._tables.names import Feature
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Group:
-    """Files joined by imports. They are written together."""
+    """Files joined by imports, or by a module of helpers. They are written together."""
 
+    project: Project
     outcomes: list[Outcome]
     changes: list[Change]
-    star_importers: dict[syntax.Module, list[syntax.Module]] = dataclasses.field(default_factory=dict)
+    homes: list[Home] = dataclasses.field(default_factory=list)
 
     @property
     def has_edits(self) -> bool:
         return bool(self.changes)
+
+    @property
+    def modules(self) -> set[syntax.Module]:
+        return {syntax.module_of(change.node) for change in self.changes}
 
 
 @dataclasses.dataclass
@@ -41,17 +48,26 @@ class Analysis:
 
 
 def analyse(
-    selection: Selection, target: Target, unsafe: bool, progress: Callable[[int, int], None] | None = None
+    selection: Selection,
+    target: Target,
+    unsafe: bool,
+    progress: Callable[[int, int], None] | None = None,
+    accepted: Collection[Feature] = (),
 ) -> Analysis:
     project, analysis = Project(selection, progress), Analysis()
     words = [*LIBRARIES, "fs-compat", *(() if target is Target.COMPAT else old_torch.WORDS)]
     modules = project.load_all(sorted({*project.mentioning(words), *selection.named}, key=str))
+    clients = []
     for usage in _groups(project, modules, target):
-        _decide(usage, target, unsafe, analysis)
+        decision = Decision(usage, Choices(target, unsafe, accepted))
+        _record(usage, decision, analysis)
+        clients += decision.clients
     if target is not Target.COMPAT:
         for module in modules:
             if module.path in project.writable and (changes := old_torch.changes_in(module)):
-                _group_editing(module, analysis.groups).changes += changes
+                _group_editing(project, {module}, analysis.groups).changes += changes
+        for home in choose_homes(project, clients):
+            _group_editing(project, set(home.routes), analysis.groups).homes.append(home)
     analysis.findings += [finding for path, finding in project.failures.items() if path in project.writable]
     return analysis
 
@@ -65,7 +81,9 @@ def _groups(project: Project, modules: list[syntax.Module], target: Target) -> l
         own = [item for path in paths for item in imports.get(path, [])]
         found = references.Resolver(project, own).references(paths, modules_only=target is Target.COMPAT)
         texts = [mention for path in paths for mention in mentioned.get(path, [])]
-        return Usage(project, paths, own, found, texts, sorted(set(paths).intersection(unreadable)))
+        unused = [item for item in own if target is not Target.COMPAT and unused_imports.is_unused(project, item)]
+        used = [item for item in own if item not in unused]
+        return Usage(project, paths, used, found, texts, sorted(set(paths).intersection(unreadable)), unused)
 
     seeds = [module.path for module in modules if imports[module.path] or mentioned[module.path]] + unreadable
     if not seeds:
@@ -82,35 +100,29 @@ def _groups(project: Project, modules: list[syntax.Module], target: Target) -> l
     return usages
 
 
-def _decide(usage: Usage, target: Target, unsafe: bool, analysis: Analysis) -> None:
-    staying = Staying(usage)
-    destinations = {f: Destination.FAIRSCALE if f in staying.features else Destination.COMPAT for f in usage.features}
-    group, dead = Group([], []), {}
-    if target is not Target.COMPAT:
-        from codemods.analysis.plain_torch import (
-            PlainTorch,
-        )  # Most of the analysis; the compat target needs none of it.
-
-        plain = PlainTorch(usage, staying, target, unsafe)
-        destinations.update(dict.fromkeys(plain.features, Destination.TORCH))
-        group.changes, group.star_importers, dead = plain.changes, plain.star_importers, plain.dead
-        analysis.findings += plain.findings
-        analysis.minimum_torch = max(filter(None, [analysis.minimum_torch, plain.minimum_torch]), default=None)
-    moves = Moves(usage, staying, destinations, dead)
-    group.changes += moves.changes
-    for feature, destination in destinations.items():
-        files = sorted({place.file for place in usage.places if place.feature is feature} & usage.project.writable)
-        group.outcomes += [Outcome(feature, destination, tuple(files))] if files else []
-    analysis.groups.append(group)
-    analysis.findings += staying.findings
+def _record(usage: Usage, decision: Decision, analysis: Analysis) -> None:
+    moves = Moves(usage, decision)
+    files: dict[tuple[Feature, Destination], set[Path]] = {}
+    for feature in usage.features:
+        for place in usage.places:
+            if place.feature is feature and place.file in usage.project.writable:
+                files.setdefault((feature, decision.destination(feature, place.on_fairscale)), set()).add(place.file)
+    outcomes = [Outcome(feature, destination, tuple(sorted(paths))) for (feature, destination), paths in files.items()]
+    analysis.groups.append(Group(usage.project, outcomes, [*decision.changes, *moves.changes]))
+    analysis.findings += [*decision.findings, *moves.stale_hints()]
+    analysis.minimum_torch = max(filter(None, [analysis.minimum_torch, *decision.minimum_torch]), default=None)
     analysis.needs_fairscale |= "fairscale" in moves.libraries
     analysis.needs_compat |= "fs_compat" in moves.libraries
     analysis.guarded_imports += [syntax.locate(guard) for guard in dict.fromkeys(moves.guards)]
 
 
-def _group_editing(module: syntax.Module, groups: list[Group]) -> Group:
-    for group in groups:
-        if any(syntax.module_of(change.node) is module for change in group.changes):
-            return group
-    groups.append(Group([], []))
-    return groups[-1]
+def _group_editing(project: Project, modules: set[syntax.Module], groups: list[Group]) -> Group:
+    """The one group that edits these files. Several that do are joined."""
+    joined = Group(project, [], [])
+    for group in [group for group in groups if not modules.isdisjoint(group.modules)]:
+        joined.outcomes += group.outcomes
+        joined.changes += group.changes
+        joined.homes += group.homes
+        groups.remove(group)
+    groups.append(joined)
+    return joined

@@ -2,15 +2,23 @@
 
 import ast
 import dataclasses
-import enum
 
 from codemods.analysis.outcomes import Target
 from codemods.analysis.references import LegacyImport, Reference
+
+_TEMPLATES_WITH_HELPERS = {
+    *("load", "clip_shards", "no_sync", "no_sync_method"),
+    *("optimizer_state_dict", "optimizer_load_state_dict", "gather_optimizer"),
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Change:
     node: ast.AST
+
+    @property
+    def needs_helper(self) -> bool:
+        return False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -19,7 +27,6 @@ class MoveImport(Change):
 
     keep: bool = False
     compat_as: str = ""  # The library's name in a new import of fs_compat; "fairscale" keeps the old name bound.
-    is_probe: bool = False  # It only asked whether the library is there, and now asks for torch.
     compat_path: str | None = None  # In place of a module path that fs_compat lacks.
 
 
@@ -39,21 +46,43 @@ class RenameLibrary(Change):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class UseTorchName(Change):
-    """`name` is a key of the table of emitted names, or a helper's name."""
+    """`name` is a key of the table of emitted names."""
 
     reference: Reference
     name: str
 
 
-class CheckpointForm(enum.Enum):
-    WRAPPER = "checkpoint_wrapper"
-    COMPOSABLE = "composable_checkpoint"
-    HELPER = "checkpoint_in_place"
+@dataclasses.dataclass(frozen=True, eq=False)
+class UseHelper(UseTorchName):
+    """`name` is a helper's."""
+
+    @property
+    def needs_helper(self) -> bool:
+        return True
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class CheckpointCall(Change):
-    offloads: bool
+class RedirectImport(Change):
+    """Bind the same name to a helper, or with no `helper` to their whole module."""
+
+    helper: str
+    needed: frozenset[str]  # The helpers that are reached through it.
+
+    @property
+    def needs_helper(self) -> bool:
+        return True
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class NeedOption(Change):
+    """Keep an optional part of the helpers."""
+
+    option: str
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class DropArguments(Change):
+    """Leave a call of `checkpoint_wrapper` only its module."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -96,6 +125,10 @@ class CastRootInputs(Change):
 
     settings: dict[str, Setting] | None = None
 
+    @property
+    def needs_helper(self) -> bool:
+        return self.settings is None
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class AutoWrapCall(Change):
@@ -109,6 +142,10 @@ class Member(Change):
 
     template: str
     model: str = ""  # Source text, where the receiver is an optimizer.
+
+    @property
+    def needs_helper(self) -> bool:
+        return self.template in _TEMPLATES_WITH_HELPERS
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -2,38 +2,47 @@
 
 import ast
 import collections
+from collections.abc import Iterator
 
-from codemods.analysis import syntax
+from codemods.analysis import install_hints, syntax, unused_imports
 from codemods.analysis.changes import Change, LocalImports, MoveImport, RenameLibrary
+from codemods.analysis.decision import Decision
 from codemods.analysis.outcomes import Destination
 from codemods.analysis.references import LegacyImport, Reference, is_ignored
-from codemods.analysis.staying import Staying
 from codemods.analysis.strings import Mention, Use
 from codemods.analysis.usage import Usage
+from codemods.report.findings import Finding
 from fs_compat._tables.names import Feature
 
 TORCH, COMPAT, FAIRSCALE = Destination.TORCH, Destination.COMPAT, Destination.FAIRSCALE
 
 
 class Moves:
-    def __init__(
-        self, usage: Usage, staying: Staying, destinations: dict[Feature, Destination], dead: dict[Reference, ast.AST]
-    ) -> None:
-        """`dead` maps the references in functions that could never have worked to their function."""
+    def __init__(self, usage: Usage, decision: Decision) -> None:
         self.changes: list[Change] = []
         self.libraries: set[str] = {"fairscale"} if usage.unreadable else set()  # Those that are still imported.
-        self.guards: list[ast.Try] = []
-        self._usage, self._staying, self._destinations, self._dead = usage, staying, destinations, dead
+        self._attempts: list[ast.Try] = []  # Round imports that move to fs_compat.
+        self._imported: dict[syntax.Module, set[str]] = collections.defaultdict(set)
+        self._usage, self._decision, self._staying, self._dead = usage, decision, decision.staying, decision.dead
         self._locals: dict[ast.AST, dict[tuple[LegacyImport, str], None]] = collections.defaultdict(dict)
 
-        reached = set(destinations.values())
-        if any(place.symbol is None and place.on_fairscale for place in usage.places):
-            reached.add(FAIRSCALE)
+        reached = set()
+        for place in usage.places:
+            if place.symbol and place.feature:
+                reached.add(decision.destination(place.feature, place.on_fairscale))
+            elif place.symbol is None and place.on_fairscale:
+                reached.add(FAIRSCALE)
         # A question such as "is it installed?" must be put to the library that is hardest to come by.
         self._for_probes = next((each for each in (FAIRSCALE, COMPAT, TORCH) if each in reached), COMPAT)
 
+        imports = [item for item in usage.imports if item not in decision.redirected]
+        for item in usage.unused:
+            if self._is_needed_as_probe(item, reached):
+                imports.append(item)
+            else:
+                self._move(item, keep=not self._staying.may_edit(item.alias), compat_as="")
         packages = collections.defaultdict(list)
-        for item in usage.imports:
+        for item in imports:
             if item.binds_library:
                 packages[syntax.scope_of(item.alias).owner_of(item.library), item.library].append(item)
             else:
@@ -44,10 +53,32 @@ class Moves:
             self._move_string(mention)
         self.changes += [LocalImports(function, tuple(sources)) for function, sources in self._locals.items()]
 
+    @property
+    def guards(self) -> list[ast.Try]:
+        """The `try` statements that would hide a missing fs_compat."""
+        return [each for each in self._attempts if not all(isinstance(h.body[-1], ast.Raise) for h in each.handlers)]
+
+    def stale_hints(self) -> Iterator[Finding]:
+        project = self._usage.project
+        for module in project.load_all(sorted(project.loaded & project.writable & set(self._usage.paths))):
+            libraries = self._imported.get(module) or self.libraries
+            if "fs_compat" in libraries:
+                yield from install_hints.stale_hints(module, self._attempts if "fairscale" in libraries else None)
+
+    def _is_needed_as_probe(self, item: LegacyImport, reached: set[Destination]) -> bool:
+        """With nothing else in the group, `import fairscale` may ask on behalf of a library that uses it."""
+        if not unused_imports.is_probe(item) or self._for_probes is TORCH:
+            return False
+        if item.symbol is None:
+            return self._for_probes is FAIRSCALE
+        return bool(reached) or not item.symbol.name
+
     def _destination(self, item: LegacyImport | Reference | Mention) -> Destination:
         if item.symbol is None:
             return FAIRSCALE
-        return self._destinations.get(item.feature, COMPAT) if item.feature else self._for_probes
+        if item.feature is None or item in self._usage.unused:
+            return self._for_probes
+        return self._decision.destination(item.feature, item.library == "fairscale")
 
     def _needs(self, item: LegacyImport, uses: list[Reference]) -> set[Destination]:
         """Where the uses of an import go. Those in a dead function get a local import if the shared one goes."""
@@ -71,6 +102,8 @@ class Moves:
 
     def _move_name(self, item: LegacyImport) -> None:
         needs = self._needs(item, item.uses) or {self._destination(item)}
+        if item.feature is None and unused_imports.is_offered(self._usage.project, item) and needs == {TORCH}:
+            needs = {COMPAT}  # Other projects may take anything from this module.
         if item.symbol is None or not self._staying.may_edit(item.alias):
             needs = {FAIRSCALE}
         if FAIRSCALE in needs and not item.is_star:
@@ -109,16 +142,17 @@ class Moves:
             self.changes += [RenameLibrary(name, "fs_compat") for name in renamed]
 
     def _move(self, item: LegacyImport, *, keep: bool, compat_as: str, compat_path: str | None = None) -> None:
-        self.libraries |= {item.library} if keep else set()
+        libraries = {item.library} if keep else set()
+        libraries |= {"fs_compat"} if compat_as else set()
+        self.libraries |= libraries
+        self._imported[syntax.module_of(item.alias)] |= libraries
         if compat_as:
-            self.libraries.add("fs_compat")
             if item.library == "fs_compat":
                 return
-            self.guards += _guards(item.alias)
+            self._attempts += unused_imports.attempts_round(item.alias)
         elif keep:
             return
-        is_probe = not compat_as and not item.uses and bool(_guards(item.alias))
-        self.changes.append(MoveImport(item.alias, keep, compat_as, is_probe, compat_path))
+        self.changes.append(MoveImport(item.alias, keep, compat_as, compat_path))
 
     def _move_string(self, mention: Mention) -> None:
         destination = self._destination(mention)
@@ -136,14 +170,3 @@ class Moves:
                 self.changes.append(
                     RenameLibrary(mention.node, "fs-compat" if mention.use is Use.VERSION else "fs_compat")
                 )
-
-
-def _guards(node: ast.AST) -> list[ast.Try]:
-    """The `try` statements that would swallow this import's failure."""
-    return [
-        above
-        for child, above in syntax.steps_up(node)
-        if isinstance(above, ast.Try)
-        and child in above.body
-        and any(not isinstance(handler.body[-1], ast.Raise) for handler in above.handlers)
-    ]

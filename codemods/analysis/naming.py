@@ -2,9 +2,9 @@
 
 import ast
 
-from codemods.analysis import reaching, syntax
+from codemods.analysis import reaching, syntax, unused_imports
 from codemods.analysis.changes import DropExport
-from codemods.analysis.references import LegacyImport, Reference, is_ignored, legacy_imports
+from codemods.analysis.references import LegacyImport, Reference, is_ignored
 from codemods.analysis.review import Review, quote
 from codemods.analysis.staying import Staying
 from codemods.analysis.strings import Use
@@ -22,16 +22,15 @@ def review_names(
         if reference.name not in known:
             review.refuse(held_back.NO_EQUIVALENT, reference.node, f"torch has no `{reference.name}`")
         elif isinstance(above, ast.ClassDef):
-            review.refuse(
-                held_back.NO_EQUIVALENT, reference.node, f"`{above.name}` is a subclass of `{reference.name}`"
-            )
+            message = f"this class extends fairscale's `{reference.name}`, which torch has no class to match"
+            review.refuse(held_back.NO_EQUIVALENT, reference.node, message)
         elif isinstance(above, ast.Attribute):
             review.refuse(held_back.NO_EQUIVALENT, above, f"{quote(above)} has no equivalent in torch")
         elif not isinstance(getattr(reference.node, "ctx", None), ast.Load):
             review.refuse(held_back.DYNAMIC_NAME, reference.node, f"{quote(reference.node)} is replaced or deleted")
     for item in usage.imports:
         if item.feature is feature or any(use in references for use in item.uses):
-            _review_import(usage, item, staying, review)
+            review_import(usage, item, staying, review)
     for reference in usage.references:
         is_module = reference.symbol is not None and not reference.name
         if is_module and not syntax.is_tested(reference.node) and not syntax.assigned_to(reference.node):
@@ -43,14 +42,14 @@ def review_names(
     return review
 
 
-def _review_import(usage: Usage, item: LegacyImport, staying: Staying, review: Review) -> None:
+def review_import(usage: Usage, item: LegacyImport, staying: Staying, review: Review) -> None:
     name = syntax.bound_name(item.alias)
     for alias in [item.alias, *item.relays]:
         module = syntax.module_of(alias)
-        exports = _exports_named(module, syntax.bound_name(alias))
+        exports = unused_imports.exports_named(module, syntax.bound_name(alias))
         if not staying.may_edit(alias):
             review.refuse(held_back.DYNAMIC_NAME, alias, "this import may not be changed")
-        elif (exports or _only_offers_names(module)) and not item.uses:
+        elif (exports or _only_offers_names(usage, item, module)) and not item.uses:
             review.refuse(held_back.DYNAMIC_NAME, alias, f"`{syntax.bound_name(alias)}` is offered to other projects")
         review.changes += map(DropExport, exports)
     for relay in item.relays:
@@ -76,15 +75,8 @@ def _acts_on_import(module: syntax.Module) -> bool:
     return is_decorating or any(syntax.function_of(node) is module.tree for node in effects)
 
 
-def _only_offers_names(module: syntax.Module) -> bool:
-    is_unused = not any(item.uses for item in legacy_imports(module)) and not module.all(ast.Call)
-    only_imports = all(isinstance(each, syntax.Import | ast.Expr) for each in module.tree.body)
-    return module.path.stem == "__init__" or (is_unused and only_imports)
-
-
-def _exports_named(module: syntax.Module, name: str) -> list[ast.Constant]:
-    lists = (syntax.statement_of(binding.node) for binding in module.scope.bindings.get("__all__", []))
-    return [node for each in lists for node in ast.walk(each) if isinstance(node, ast.Constant) and node.value == name]
+def _only_offers_names(usage: Usage, item: LegacyImport, module: syntax.Module) -> bool:
+    return module.path.stem == "__init__" or unused_imports.is_offered(usage.project, item)
 
 
 def _is_dead_fallback(fallback: ast.AST, alias: ast.alias) -> bool:

@@ -97,11 +97,11 @@ def runs_before(first: ast.AST, second: ast.AST, renewals: Set[ast.AST] = frozen
     renewed_in_time = {each for each in renewals if each is second or before(each, second)}
     if before(first, second) and not any(before(first, each) for each in renewed_in_time):
         return True
-    loops = set(_loops_round(first)) & set(_loops_round(second))
-    return any(all(loop not in _loops_round(each) for each in renewed_in_time) for loop in loops)
+    loops = set(loops_round(first)) & set(loops_round(second))
+    return any(all(loop not in loops_round(each) for each in renewed_in_time) for loop in loops)
 
 
-def _loops_round(node: ast.AST) -> Iterator[ast.AST]:
+def loops_round(node: ast.AST) -> Iterator[ast.AST]:
     for child, above in syntax.steps_up(node):
         if isinstance(above, syntax.Loop | syntax.Comprehension) and child is not getattr(above, "iter", None):
             yield above

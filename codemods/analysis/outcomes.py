@@ -1,6 +1,7 @@
 """Where a run may take code, and where it took it."""
 
 import enum
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,12 @@ class Target(enum.Enum):
     FSDP2 = "fsdp2"
     FSDP1 = "fsdp1"
     COMPAT = "compat"
+
+
+class Choices(NamedTuple):
+    target: Target
+    unsafe: bool
+    accepted: Collection[Feature]  # They are not taken on to plain torch.
 
 
 class Destination(enum.Enum):

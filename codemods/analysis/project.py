@@ -21,7 +21,7 @@ LIBRARIES = ("fairscale", "fs_compat")
 _NEVER_LOCAL = {*LIBRARIES, "torch"}
 _IMPORT = re.compile(rb"import\b[ \t\f]*(\((?:#[^\r\n]*|[^)#])*\)|[^\r\n#;]+)")
 _FROM = re.compile(rb"(?:^|[:;\r])[ \t\f\xef\xbb\xbf]*(?:from\b([\w. \t\f\x80-\xff]+))?$")
-_IMPORTED = re.compile(r"([\w.]+)(?:\s+as\s+\w+)?")
+_IMPORTED = re.compile(r"([\w.]+|\*)(?:\s+as\s+\w+)?")
 
 
 class Project:
@@ -124,23 +124,67 @@ class Project:
             return []
         return self.load_all(self.resolve(syntax.module_of(alias).path, statement.module or "", statement.level))
 
-    def globals_named(self, module: Module, name: str, seen: frozenset[Module] = frozenset()) -> list[Binding]:
+    def globals_named(self, module: Module, name: str) -> list[Binding]:
         """The top-level bindings of a name, through star imports. A star import from outside stands for itself."""
-        if name in module.scope.bindings or module in seen:
-            return module.scope.bindings.get(name, [])
-        found = []
-        for star in module.star_imports:
-            if not (sources := self.sources_of(star)):
-                found.append(Binding(name, star))
+        if name in module.scope.bindings:
+            return module.scope.bindings[name]
+        return [binding for star in module.star_imports for binding in self.starred(star, name)]
+
+    def starred(self, star: ast.alias, name: str) -> list[Binding]:
+        """The bindings of a name that a star import may bring."""
+        found, stars, seen = [], [star], {syntax.module_of(star)}
+        for each in stars:
+            sources = self.sources_of(each)
+            if not sources:
+                found.append(Binding(name, each))
             for source in sources:
-                found += self.globals_named(source, name, seen | {module})
+                if source not in seen:
+                    seen.add(source)
+                    found += source.scope.bindings.get(name, [])
+                    stars += [] if name in source.scope.bindings else source.star_imports
         return found
+
+    def star_importers(self, module: Module) -> list[Module]:
+        """The files that get a module's names by a star import, or by a chain of them."""
+        found = [module]
+        for source in found:
+            starring = [path for path in self.importers[source.path] if path in self._starring]
+            for importer in self.load_all(sorted(starring)):
+                if importer not in found and any(source in self.sources_of(star) for star in importer.star_imports):
+                    found.append(importer)
+        return found[1:]
+
+    @functools.cached_property
+    def _starring(self) -> set[Path]:
+        return {path for path, imports in self._imports.items() if any(name.endswith("*") for name, _ in imports)}
+
+    def is_package(self, folder: Path) -> bool:
+        return str(folder) in self._by_stem and self._by_stem[str(folder)].stem == "__init__"
+
+    def tops_for(self, importer: Path, name: str) -> list[Path]:
+        """The folders, or files without their suffix, that the first part of an absolute import can mean."""
+        stems = [
+            path.parent if path.stem == "__init__" else path.with_suffix("") for path in self.resolve(importer, name)
+        ]
+        return [[stem, *stem.parents][name.count(".")] for stem in stems]
+
+    @functools.cached_property
+    def top_level(self) -> set[Path]:
+        """Those that some file imports by their bare name."""
+        importers = {
+            (path.parent, name): path for path in self.paths for name, level in self._imports[path] if not level
+        }
+        return {top for (_, name), path in importers.items() for top in self.tops_for(path, name)}
+
+    @functools.cached_property
+    def _imports(self) -> dict[Path, list[tuple[str, int]]]:
+        return {path: list(_imports_in(path)) for path in self.paths}
 
     @functools.cached_property
     def imported(self) -> Graph:
         return {
-            path: {other for name, level in _imports_in(path) for other in self.resolve(path, name, level)}
-            for path in self.paths
+            path: {other for name, level in imports for other in self.resolve(path, name, level)}
+            for path, imports in self._imports.items()
         }
 
     @functools.cached_property

@@ -69,7 +69,7 @@ class LegacyImport:
         """Other bindings of the same name, such as `FSDP = None` in an except clause."""
         name = syntax.bound_name(self.alias)
         owner = syntax.scope_of(self.alias).owner_of(name)
-        return [b for b in owner.bindings[name] if not _legacy_import(b.node)] if owner else []
+        return [b for b in owner.bindings[name] if not legacy_import(b.node)] if owner else []
 
 
 @dataclasses.dataclass(eq=False)
@@ -85,6 +85,11 @@ class Reference:
     @property
     def name(self) -> str:
         return self.symbol.name if self.symbol else ""
+
+    @property
+    def library(self) -> str:
+        """fs_compat, if the name may come from there."""
+        return "fs_compat" if any(item.library == "fs_compat" for item in self.imports) else "fairscale"
 
     @property
     def feature(self) -> Feature | None:
@@ -112,7 +117,7 @@ def is_ignored(node: ast.AST) -> bool:
     return any(_IGNORE.search(line) for line in own) or any(_IGNORE.match(line.lstrip()) for line in above)
 
 
-def _legacy_import(alias: ast.AST) -> LegacyImport | None:
+def legacy_import(alias: ast.AST) -> LegacyImport | None:
     if not isinstance(alias, ast.alias):
         return None
     if "_legacy" not in vars(alias):
@@ -127,7 +132,7 @@ def _legacy_import(alias: ast.AST) -> LegacyImport | None:
 
 
 def legacy_imports(module: Module) -> list[LegacyImport]:
-    return [found for alias in module.all(ast.alias) if (found := _legacy_import(alias))]
+    return [found for alias in module.all(ast.alias) if (found := legacy_import(alias))]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,7 +188,7 @@ class Resolver:
 
     def _references_in(self, module: Module) -> Iterator[Reference]:
         for alias in module.all(ast.alias):
-            if alias.name in self._words and not _legacy_import(alias):
+            if alias.name in self._words and not legacy_import(alias):
                 for origin in self._of_binding(Binding(alias.name, alias)):
                     origin.source.relays.append(alias)
         names_read = (name for word in self._words for name in module.reads.get(word, []))
@@ -212,7 +217,7 @@ class Resolver:
         node = binding.node
         if depth > 20:  # Circular imports.
             return []
-        if source := _legacy_import(node):
+        if source := legacy_import(node):
             if not source.is_star:
                 return [_Origin(source)]
             return [_Origin(source, (binding.name,))] if binding.name in _words_of(source) else []

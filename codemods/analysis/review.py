@@ -6,6 +6,7 @@ import dataclasses
 from codemods.analysis import syntax
 from codemods.analysis.changes import Change
 from codemods.report.findings import Finding, Kind
+from fs_compat._tables.names import Feature
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,12 @@ class Review:
 
     def passes(self, unsafe: bool) -> bool:
         return all(unsafe and hazard.is_doubt for hazard in self.hazards)
+
+    def reasons_to_hold_back(self, feature: Feature, advice: str = "") -> list[Finding]:
+        """The gravest first: those that --unsafe cannot overrule."""
+        hazards = sorted(in_order(self.hazards), key=lambda hazard: hazard.is_doubt)
+        suffix = f", so {feature.value} goes to fs_compat{advice}"
+        return [dataclasses.replace(hazard.finding(suffix), holds_back=feature.value) for hazard in hazards]
 
 
 def in_order(remarks: list[Remark]) -> list[Remark]:

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Collection
 
 from codemods.analysis import references, syntax
 from codemods.analysis.strings import Use
@@ -20,10 +21,10 @@ _SHARES_STATE = {
 
 
 class Staying:
-    def __init__(self, usage: Usage) -> None:
+    def __init__(self, usage: Usage, accepted: Collection[Feature] = ()) -> None:
         self.features: set[Feature] = set()
         self.findings: list[Finding] = []
-        self._usage = usage
+        self._usage, self._accepted = usage, accepted
         for path in usage.unreadable:
             for feature in usage.features:
                 self._pin(feature, codes.KEPT_TOGETHER, Location(path), "this file names fairscale and cannot be read")
@@ -79,7 +80,8 @@ class Staying:
         # The helpers keep no state, so they may come from both libraries.
         if feature and feature in self._usage.features and feature not in {*self.features, Feature.HELPERS}:
             self.features.add(feature)
-            if any(p.feature is feature and p.symbol and self.may_edit(p.node) for p in self._usage.places):
+            could_move = any(p.feature is feature and p.symbol and self.may_edit(p.node) for p in self._usage.places)
+            if could_move and feature not in self._accepted:
                 self.findings.append(Finding(kind, location, f"{feature.value} stays as it is: {reason}"))
 
     def _report(self, kind: Kind, node: ast.AST, message: str) -> None:

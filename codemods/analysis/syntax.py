@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import collections
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar, cast
 
@@ -318,3 +319,39 @@ def qualified_name(node: ast.expr) -> str:
     owner = scope_of(node).owner_of(head)
     aliases = [b.node for b in owner.bindings[head] if isinstance(b.node, ast.alias)] if owner else []
     return (imported_path(aliases[0]) if aliases else head) + dot + rest
+
+
+def leading_statements(module: Module) -> list[ast.stmt]:
+    """Those above the first function or class."""
+    return list(itertools.takewhile(lambda each: not hasattr(each, "decorator_list"), module.tree.body))
+
+
+def first_import_of_torch(module: Module) -> ast.stmt | None:
+    """The first leading statement that loads torch, itself or through fairscale. A star import may bring it, too."""
+    for statement in leading_statements(module):
+        for node in ast.walk(statement):
+            if isinstance(node, ast.alias) and function_of(node) is module.tree:
+                is_conditional = any(isinstance(above, ast.If) for above in ancestors(node))
+                library = imported_path(node).partition(".")[0]
+                if not is_conditional and (library in ("torch", "fairscale", "fs_compat") or node.name == "*"):
+                    return statement
+    return None
+
+
+def only_imports_and_flags(attempt: ast.Try) -> bool:
+    """Whether nothing in a `try` but its imports can fail, and each of its statements has a line of its own."""
+    for statement in attempt.body:
+        is_flag = isinstance(statement, ast.Assign | ast.AnnAssign) and isinstance(statement.value, ast.Constant)
+        if not is_flag and not isinstance(statement, Import | ast.Pass):
+            return False
+    return not attempt.finalbody and all(map(starts_line, [*attempt.body, *attempt.orelse]))
+
+
+def starts_line(statement: ast.stmt) -> bool:
+    module, (line, column) = module_of(statement), start(statement)
+    return not module.lines[line - 1][: module.column(line, column)].strip()
+
+
+def meaning(tree: ast.AST) -> str:
+    """What a formatter leaves as it is. It may indent docstrings anew."""
+    return "".join(ast.unparse(tree).split())

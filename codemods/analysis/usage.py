@@ -36,6 +36,7 @@ class Usage:
     references: list[Reference]
     mentions: list[Mention]
     unreadable: list[Path]  # Files that name fairscale.
+    unused: list[LegacyImport] = dataclasses.field(default_factory=list)  # They are not among `imports`.
 
     @functools.cached_property
     def places(self) -> list[Place]:

@@ -11,13 +11,16 @@ from codemods.files import config
 from codemods.files.dependencies.requirement import Requirement
 from codemods.files.selection import project_of
 from codemods.migrate import Settings
+from fs_compat._tables.names import Feature
 
 _TARGETS = [target.value for target in Target]
+_FEATURES = [feature.value for feature in Feature]
 _TYPES = {
     "target": (str, "a string"),
     "unsafe": (bool, "true or false"),
     "exclude": (list, "a list of strings"),
     "requirement": (str, "a string"),
+    "accept": (list, "a list of strings"),
 }
 
 
@@ -39,6 +42,13 @@ def add_rewrite_options(parser: argparse.ArgumentParser) -> None:
         help="go to plain torch even where that cannot be proved safe, and mark each doubt with a TODO",
     )
     group.add_argument(
+        "--accept",
+        action="append",
+        choices=_FEATURES,
+        metavar="FEATURE",
+        help=f"leave this on fs_compat without reporting why; may be repeated ({', '.join(_FEATURES)})",
+    )
+    group.add_argument(
         "--exclude",
         action="append",
         metavar="PATTERN",
@@ -52,7 +62,7 @@ def add_rewrite_options(parser: argparse.ArgumentParser) -> None:
 
 
 def settings_from(arguments: argparse.Namespace, paths: Sequence[Path]) -> Settings:
-    """A flag overrides the table's key, except that patterns to exclude add up. Raises SettingsError."""
+    """A flag overrides the table's key, except that lists add up. Raises SettingsError."""
     source, table = _table_for(paths)
     requirement = table.get("requirement") if arguments.requirement is None else arguments.requirement
     if requirement is not None:
@@ -73,6 +83,7 @@ def settings_from(arguments: argparse.Namespace, paths: Sequence[Path]) -> Setti
         exclude=(*patterns, *(arguments.exclude or ())),
         requirement=requirement,
         source=source,
+        accept=[Feature(name) for name in (*table.get("accept", ()), *(arguments.accept or ()))],
     )
 
 
@@ -114,3 +125,6 @@ def _validate(table: dict[str, Any]) -> None:
             raise ValueError(f"{key} in [tool.fs-migrate] must be {description}")
     if table.get("target", _TARGETS[0]) not in _TARGETS:
         raise ValueError(f"target in [tool.fs-migrate] must be one of {', '.join(_TARGETS)}, not {table['target']!r}")
+    for name in table.get("accept", ()):
+        if name not in _FEATURES:
+            raise ValueError(f"accept in [tool.fs-migrate] takes {', '.join(_FEATURES)}, not {name!r}")

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
@@ -20,6 +20,8 @@ _COLOURS: dict[Severity, Style] = {Severity.NOTE: "cyan", Severity.ACTION: "yell
 _DIFF_COLOURS: dict[str, Style] = {"+": "green", "-": "red", "@": "cyan"}
 _EXCERPT_WIDTH = 160
 _LISTED_SKIPS = 20
+_LISTED_NOTES = 5
+_MAIN_REASONS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Run:
     written: bool
     exit_code: int
     quiet: bool
+    verbose: bool
     argv: Sequence[str]
 
     @property
@@ -37,21 +40,58 @@ class Run:
 
 
 def print_text(run: Run, stream: TextIO) -> None:
+    """What must be done, then the features that are held back, then notes, then the summary."""
     advised: set[Kind] = set()
-    skipped = [finding for finding in run.findings if finding.kind is SKIPPED]
-    unlisted = set(skipped[_LISTED_SKIPS:])
-    for finding in run.findings:
-        if finding in unlisted:
-            if finding is skipped[-1]:
-                print(f"and {len(unlisted)} more skipped paths, which --output-format json lists", file=stream)
-            continue
+
+    def show(finding: Finding, margin: str = "") -> None:
         target = sys.stderr if finding.kind.severity is Severity.ERROR else stream
         lines = finding_lines(finding, Palette(target), with_advice=finding.kind not in advised)
         advised.add(finding.kind)
-        print(*(lines[:1] if run.quiet else lines), sep="\n", file=target, flush=True)
-    if not run.quiet:
-        gap = [""] if run.findings else []
-        print(*gap, *summary_lines(run.migration, run.written, run.argv, Palette(stream)), sep="\n", file=stream)
+        print(*(margin + line for line in (lines[:1] if run.quiet else lines)), sep="\n", file=target, flush=True)
+
+    for severity in (Severity.ERROR, Severity.ACTION):
+        for finding in run.findings:
+            if finding.kind.severity is severity and (run.quiet or not finding.holds_back):
+                show(finding)
+    if run.quiet:
+        return
+    for feature, reasons in _reasons_by_feature(run.migration.findings):
+        listed = reasons if run.verbose else _main_reasons(reasons)
+        print(Palette(stream)(f"Held back on fs_compat, where it works as before: {feature}", "bold"), file=stream)
+        for finding in listed:
+            show(
+                dataclasses.replace(finding, message=finding.message.replace(f", so {feature} goes to fs_compat", "")),
+                "  ",
+            )
+        if len(listed) < len(reasons):
+            print(f"  and {len(reasons) - len(listed)} more, which --verbose lists", file=stream)
+        print(f'  To leave it there, pass --accept {feature}, or set accept = ["{feature}"].', file=stream)
+    notes = [finding for finding in run.findings if finding.kind.severity is Severity.NOTE]
+    for kind in dict.fromkeys(note.kind for note in notes):
+        alike = [note for note in notes if note.kind is kind]
+        listed = alike if run.verbose else alike[: _LISTED_SKIPS if kind is SKIPPED else _LISTED_NOTES]
+        for note in listed:
+            show(note)
+        if len(listed) < len(alike):
+            what = "skipped paths" if kind is SKIPPED else f"of {kind.code}"
+            print(f"and {len(alike) - len(listed)} more {what}, which --verbose lists", file=stream)
+    gap = [""] if run.findings else []
+    print(*gap, *summary_lines(run.migration, run.written, run.argv, Palette(stream)), sep="\n", file=stream)
+
+
+def _reasons_by_feature(findings: Sequence[Finding]) -> Iterator[tuple[str, list[Finding]]]:
+    for feature in sorted({finding.holds_back for finding in findings} - {""}):
+        yield feature, [finding for finding in dict.fromkeys(findings) if finding.holds_back == feature]
+
+
+def _main_reasons(reasons: list[Finding]) -> list[Finding]:
+    """The first of each kind. The analysis gives the gravest first."""
+    if len(reasons) <= _MAIN_REASONS:
+        return reasons
+    firsts: dict[Kind, Finding] = {}
+    for finding in reasons:
+        firsts.setdefault(finding.kind, finding)
+    return list(firsts.values())[:_MAIN_REASONS]
 
 
 def finding_lines(finding: Finding, paint: Palette, *, with_advice: bool = True) -> list[str]:
@@ -101,6 +141,7 @@ def print_json(run: Run, stream: TextIO) -> None:
                 "source": finding.location.source_line,
                 "message": finding.message,
                 "advice": finding.kind.advice,
+                "holds_back": finding.holds_back or None,
             }
             for finding in run.findings
         ],
@@ -111,7 +152,7 @@ def print_json(run: Run, stream: TextIO) -> None:
 
 def print_github(run: Run, stream: TextIO) -> None:
     for change in run.migration.changes:
-        pairs = enumerate(zip(change.old.splitlines(), change.new.splitlines(), strict=False), start=1)
+        pairs = enumerate(zip((change.old or b"").splitlines(), change.new.splitlines(), strict=False), start=1)
         first = next((number for number, (old, new) in pairs if old != new), 1)
         print(annotate_change(change.path, first, written=run.written), file=stream)
     for finding in run.findings:
@@ -132,7 +173,7 @@ def print_patch(migration: Migration) -> None:
     for change in changes:
         name = change.path.relative_to(base).as_posix()
         if sys.stdout.isatty():
-            lines = readable_lines(name, change.old, change.new)
+            lines = readable_lines(name, change.old or b"", change.new)
             print(*(paint(line, "bold") for line in lines[:2]), sep="\n")
             for line in lines[2:]:
                 print(paint(line, _DIFF_COLOURS[line[0]]) if line[:1] in _DIFF_COLOURS else line)

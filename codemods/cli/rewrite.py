@@ -29,6 +29,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--diff", action="store_true", help="like --check, and print a patch that git apply accepts")
     parser.add_argument("--output-format", choices=list(output.FORMATS), default="text", help="(default: text)")
     parser.add_argument("-q", "--quiet", action="store_true", help="print only what needs a person, one line each")
+    parser.add_argument("-v", "--verbose", action="store_true", help="list every note, and every reason to hold back")
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
     add_rewrite_options(parser)
     return parser
@@ -50,7 +51,7 @@ def main(argv: list[str]) -> int:
             migration = apply(migration, progress)
     if arguments.diff:
         output.print_patch(migration)
-    run = output.Run(migration, writes, _exit_code(migration, writes), arguments.quiet, argv)
+    run = output.Run(migration, writes, _exit_code(migration, writes), arguments.quiet, arguments.verbose, argv)
     output.FORMATS[arguments.output_format](run, sys.stderr if arguments.diff else sys.stdout)
     return run.exit_code
 

@@ -10,10 +10,8 @@ from codemods.migrate import Migration
 from codemods.report.catalog.files import INSTALL_COMPAT
 from codemods.report.findings import Severity
 from codemods.report.places import in_order, shown
-from fs_compat._tables.names import Feature
 
 _LISTED_FILES = 40
-_ONLY_IN_COMPAT = {Feature.MODEL_PARALLEL.value, Feature.HELPERS.value}
 _DESTINATIONS: dict[Destination, tuple[str, Style]] = {
     Destination.TORCH: ("plain torch", "green"),
     Destination.COMPAT: ("fs_compat", "cyan"),
@@ -27,7 +25,8 @@ def summary_lines(migration: Migration, written: bool, argv: Sequence[str], pain
     if changes:
         verb = "Rewrote" if written else "Would rewrite"
         lines = [paint(f"{verb} {_count(len(changes), 'file')} ({checked} checked):", "bold")]
-        lines += [f"  {clean(shown(change.path))}" for change in changes[:_LISTED_FILES]]
+        for change in changes[:_LISTED_FILES]:
+            lines.append(f"  {clean(shown(change.path))}{' (new)' if change.old is None else ''}")
         if len(changes) > _LISTED_FILES:
             lines.append(f"  and {len(changes) - _LISTED_FILES} more, which --output-format json lists")
     else:
@@ -44,8 +43,7 @@ def _feature_lines(migration: Migration, paint: Palette) -> list[str]:
     lines = []
     for feature, destination in sorted(files, key=lambda key: (key[0], list(Destination).index(key[1]))):
         label, colour = _DESTINATIONS[destination]
-        could_go_on = migration.settings.target is not Target.COMPAT and feature not in _ONLY_IN_COMPAT
-        if destination is Destination.COMPAT and could_go_on:
+        if destination is Destination.COMPAT and any(each.holds_back == feature for each in migration.findings):
             label = "held back on fs_compat"
         lines.append(f"  {feature:<18} {paint(label, colour)} ({_count(len(files[feature, destination]), 'file')})")
     return lines
@@ -61,9 +59,12 @@ def _next_step(migration: Migration, written: bool, argv: Sequence[str]) -> str:
         if len(arguments) > 8:
             return f"run again without {'--diff' if '--diff' in argv else '--check'} to write the changes."
         return f"write the changes with: fs-migrate {shlex.join(arguments)}"
+    if to_do := [finding for finding in actions if not finding.holds_back]:
+        places = _count(len(to_do), "place")
+        return f'see to the {places} marked "action" above (fs-migrate explain {to_do[0].kind.code}).'
     if actions:
-        places = _count(len(actions), "place")
-        return f'see to the {places} marked "action" above (fs-migrate explain {actions[0].kind.code}).'
+        flags = " ".join(sorted({f"--accept {finding.holds_back}" for finding in actions}))
+        return f"see to the reasons above (fs-migrate explain {actions[0].kind.code}), or pass {flags}."
     if migration.changes:
         first = "install fs-compat" if any(f.kind is INSTALL_COMPAT for f in findings) else "review the changes"
         return f"{first} and run your tests; to compare old and new training, see: fs-migrate verify --help"

@@ -22,7 +22,7 @@ _DEPENDENCIES = re.compile(
     r"(.*[-_.])?requirements?([-_.].*)?\.(txt|in)|requirements.*\.txt|pyproject\.toml|setup\.cfg"
     r"|(.*[-_.])?(environment|conda|env)([-_.].*)?\.ya?ml|(.*[-_.])?(reqs|deps|dependencies)([-_.].*)?\.(txt|in)"
 )
-_IN_REQUIREMENTS_FOLDER = re.compile(r"/(requirements[^/]*|reqs|deps)/([^/]+/){0,2}[^/]+\.(txt|in)$")
+_IN_REQUIREMENTS_FOLDER = re.compile(r"/(requirements[^/]*/([^/]+/){0,2}|reqs/|deps/)[^/]+\.(txt|in)$")
 _MAX_JSON_BYTES = 1 << 20  # A larger file is data, not configuration.
 _OTHER = re.compile(
     r".*\.(sh|bash|zsh|bat|ps1|sbatch|slurm|ya?ml|toml|cfg|ini|lock|mk|def|gin|jsonnet|dockerfile|Dockerfile)"
@@ -35,6 +35,7 @@ class Role(enum.Enum):
     PYTHON = enum.auto()
     DEPENDENCIES = enum.auto()  # setup.py is PYTHON, and read for its dependencies as well.
     OTHER = enum.auto()  # Scripts and configuration, where fairscale is reported but never rewritten.
+    DOCUMENT = enum.auto()  # Read only for lines that install fairscale.
 
 
 def role_of(path: str, name: str, *, named: bool = False) -> Role | None:
@@ -45,6 +46,8 @@ def role_of(path: str, name: str, *, named: bool = False) -> Role | None:
         return Role.DEPENDENCIES
     if _OTHER.fullmatch(name):
         return Role.OTHER
+    if name.endswith((".md", ".rst")) and not name.upper().startswith(("CHANGE", "HISTORY", "NEWS")):
+        return Role.DOCUMENT
     if "." in name and not named and not name.endswith(".json"):
         return None
     try:

@@ -27,6 +27,7 @@ class Selection:
     links: dict[Path, Path]  # Link -> the listed file, or walked folder, that it gives a second module name.
     dependency_files: dict[Path, bool]  # Whether each may be rewritten.
     other_files: dict[Path, bool]  # Scripts and configuration, and whether each was requested.
+    documents: list[Path]  # Those that were requested.
     leftovers: list[Path]  # The journals and staged files of interrupted runs.
     submodules: list[Path]  # Those that were not named. Their files are only read.
 
@@ -68,6 +69,7 @@ def select(paths: Sequence[Path], exclude: Sequence[str]) -> Selection:
             if role is Role.DEPENDENCIES or path.name == "setup.py"
         },
         other_files={path: wanted for path, (role, wanted) in files.items() if role is Role.OTHER},
+        documents=[path for path, (role, wanted) in files.items() if role is Role.DOCUMENT and wanted],
         leftovers=sorted(map(Path, found.leftovers)),
         submodules=sorted(map(Path, found.submodules)),
     )

@@ -24,7 +24,7 @@ from codemods.report.findings import Finding
 @dataclasses.dataclass(frozen=True)
 class Change:
     path: Path
-    old: bytes = dataclasses.field(repr=False)
+    old: bytes | None = dataclasses.field(repr=False)  # None for a file that is new.
     new: bytes = dataclasses.field(repr=False)
 
 
@@ -42,10 +42,11 @@ def locked(root: Path) -> Iterator[None]:
         yield
 
 
-def why_unwritable(path: Path) -> Finding | None:
+def why_unwritable(change: Change) -> Finding | None:
+    path = change.path
     try:
         # A rename would get past the mode, and the superuser past os.access.
-        if not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
+        if change.old is not None and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
             return about_file(codes.WRITE_FAILED, path, "cannot be written: it is read-only")
     except OSError as error:
         return _cannot_write(path, error)
@@ -60,12 +61,12 @@ def write_together(changes: Sequence[Change]) -> None:
     at = changes[0]
     try:
         for index, at in enumerate(changes):
-            _check_unchanged(at.path, at.old)
+            _check_unchanged(at)
             _stage(_staged(journal, index, at), at.new, like=at.path)
         if len(changes) > 1:
             _write_journal(journal, changes)
         for index, at in enumerate(changes):
-            _check_unchanged(at.path, at.old)
+            _check_unchanged(at)
             os.replace(_staged(journal, index, at), at.path)
     except BaseException as error:
         with contextlib.suppress(OSError, SourceError):  # The journal then stays, for the next run.
@@ -113,14 +114,18 @@ def _settle(journal: Path, changes: Sequence[Change], *, forward: bool) -> None:
     forward = True in edited or (forward and has_begun and not edited)
     for index, (change, content) in enumerate(zip(changes, contents, strict=True)):
         unwanted, wanted = (change.old, change.new) if forward else (change.new, change.old)
-        if content == unwanted:
-            # A staged file marks its target as old, so going back leaves one and going forward uses it up.
-            staged = _staged(journal, index, change)
+        if content != unwanted:
+            continue
+        # A staged file marks its target as old, so going back leaves one and going forward uses it up.
+        staged = _staged(journal, index, change)
+        if wanted is None:
+            change.path.unlink()
+        else:
             spare = staged if forward else staged.with_suffix(".old")
             _stage(spare, wanted, like=change.path)
             os.replace(spare, change.path)
-            if not forward:
-                staged.touch()
+        if not forward:
+            staged.touch()
 
 
 def _staged(journal: Path, index: int, change: Change) -> Path:
@@ -141,22 +146,26 @@ def _contents(path: Path) -> bytes | None:
         return None
 
 
-def _check_unchanged(path: Path, expected: bytes) -> None:
-    if path.is_symlink() or _contents(path) != expected:
+def _check_unchanged(change: Change) -> None:
+    path = change.path
+    if path.is_symlink() or _contents(path) != change.old:
         raise SourceError(about_file(codes.EDITED_MEANWHILE, path, "changed during the run, so it was not rewritten"))
-    if obstacle := why_unwritable(path):
+    if obstacle := why_unwritable(change):
         raise SourceError(obstacle)
 
 
-def _write_new(path: Path, data: bytes) -> None:
+def _write_new(path: Path, data: bytes, mode: int = 0o600) -> None:
     path.unlink(missing_ok=True)
-    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
 
 
 def _stage(staged: Path, data: bytes, *, like: Path) -> None:
+    if not like.exists():
+        _write_new(staged, data, 0o666)
+        return
     _write_new(staged, data)
     status = like.stat()
     if sys.platform != "win32":
@@ -173,23 +182,24 @@ def _write_journal(journal: Path, changes: Sequence[Change]) -> None:
     entries = [
         {
             "path": os.path.relpath(change.path, journal.parent),  # So that a copy of the project recovers itself.
-            "old": base64.b64encode(change.old).decode(),
+            "old": None if change.old is None else base64.b64encode(change.old).decode(),
             "new": base64.b64encode(change.new).decode(),
         }
         for change in changes
     ]
-    _write_new(journal.with_suffix(".new"), json.dumps({"format": 1, "files": entries}).encode())
+    version = 2 if any(change.old is None for change in changes) else 1  # Format 2 has files that are new.
+    _write_new(journal.with_suffix(".new"), json.dumps({"format": version, "files": entries}).encode())
     os.replace(journal.with_suffix(".new"), journal)
 
 
 def _read_journal(journal: Path, root: Path) -> list[Change]:
     try:
         document = json.loads(journal.read_bytes())
-        changes = [
-            Change((journal.parent / entry["path"]).resolve(), *map(base64.b64decode, (entry["old"], entry["new"])))
-            for entry in document["files"]
-        ]
-        problem = None if document["format"] == 1 else "this journal is from a newer fs-migrate"
+        changes = []
+        for entry in document["files"]:
+            old = None if entry["old"] is None else base64.b64decode(entry["old"])
+            changes.append(Change((journal.parent / entry["path"]).resolve(), old, base64.b64decode(entry["new"])))
+        problem = None if document["format"] in (1, 2) else "this journal is from a newer fs-migrate"
     except (KeyError, TypeError, ValueError, RuntimeError):
         raise SourceError(about_file(codes.INTERRUPTED, journal, "this journal is damaged")) from None
     if not all(change.path.is_relative_to(root) for change in changes):

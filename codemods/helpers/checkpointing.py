@@ -5,13 +5,13 @@ A project gets the options and the flags of the passes only if it uses them: see
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
 from functools import partial
 from typing import Any, TypeVar
-from warnings import warn
 
 import torch
 from torch import nn
@@ -30,8 +30,8 @@ def checkpoint_wrapper(
     maintain_forward_counter: bool = False,
 ) -> _Module:
     """Change `module` in place, to recompute its activations in backward."""
-    reference = _ModuleReference(module)
-    module.forward = partial(_checkpointed_forward, reference, offload_to_cpu)
+    method = type(module).forward, _ModuleReference(module)
+    module.forward = partial(_checkpointed_forward, *method, offload_to_cpu)
     return module
 
 
@@ -43,6 +43,7 @@ class _ModuleReference(weakref.ref):  # type: ignore[type-arg]
 
 
 def _checkpointed_forward(
+    function: Any,
     reference: Any,
     offload_to_cpu: bool,
     /,
@@ -50,7 +51,7 @@ def _checkpointed_forward(
     **kwargs: Any,
 ) -> Any:
     module, inputs = reference(), [*args, *kwargs.values()]
-    forward = partial(type(module).forward, module)
+    forward = partial(function, module)
     if is_checkpointing_disabled():
         return forward(*args, **kwargs)
     if not torch.is_grad_enabled() or not _needs_gradient(module, inputs):
@@ -68,7 +69,7 @@ def _checkpointed_forward(
         if type(result) in (tuple, list):
             nested = [item for item in result if not torch.is_tensor(item)]
             if torch.is_grad_enabled() and _any_trains(_tensors_in(nested)):
-                warn(_NO_GRADIENT, stacklevel=1)
+                warnings.warn(_NO_GRADIENT, stacklevel=1)
             return tuple(result)
         # Any other result goes through torch as its tensors, and is rebuilt.
         if torch.is_grad_enabled():

@@ -40,3 +40,4 @@ class Finding:
     kind: Kind
     location: Location
     message: str
+    holds_back: str = ""  # The feature that is on fs_compat for this reason.

@@ -15,9 +15,11 @@ _NEEDS_QUOTES = re.compile(rb'[\x00-\x1f"\\\x7f-\xff]|#(?=#)')
 _BINARY_LINE = 52
 
 
-def patch(name: str, name_in_repository: str, old: bytes, new: bytes) -> bytes:
+def patch(name: str, name_in_repository: str, old: bytes | None, new: bytes) -> bytes:
     """git reads the names of a plain patch from the working folder, and those of its own form from the top."""
-    hunks = b"".join(_hunks(old, new))
+    hunks = b"".join(_hunks(old or b"", new))
+    if old is None:  # A module of helpers, whose text is ours.
+        return b"--- /dev/null\n+++ %s\n%s" % (_header("b", name), hunks)
     if not _ACTIVE.search(hunks):
         return b"--- %s\n+++ %s\n%s" % (_header("a", name), _header("b", name), hunks)
     readable = "".join(f"# {line}\n" for line in readable_lines(name, old.replace(b"\0", b""), new.replace(b"\0", b"")))

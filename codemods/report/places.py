@@ -21,7 +21,7 @@ def position(location: Location) -> str:
 
 
 def in_order(findings: Iterable[Finding]) -> list[Finding]:
-    """Once each; the gravest come last, where a terminal leaves them in view."""
+    """Once each, the gravest last."""
 
     def key(finding: Finding) -> tuple[int, Path, int, int, int, str]:
         at = finding.location

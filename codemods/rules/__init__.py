@@ -2,43 +2,65 @@
 
 import ast
 import collections
+import dataclasses
 import importlib
+from collections.abc import Iterable
 
 from codemods.analysis import Group, references, syntax
-from codemods.analysis.changes import Change, LocalImports, MoveImport, RenameLibrary, UseTorchName
+from codemods.analysis.changes import (
+    Change,
+    LocalImports,
+    MoveImport,
+    NeedOption,
+    RedirectImport,
+    RenameLibrary,
+    UseTorchName,
+)
 from codemods.analysis.syntax import Module
 from codemods.files.errors import about_file
 from codemods.files.source import Edit, Source, SourceError, load_source
 from codemods.report.catalog import files as codes
-from codemods.rules import imports, layout, names
-from codemods.rules.editor import Editor
+from codemods.rules import imports, layout, names, tidying
+from codemods.rules.editor import Editor, Surroundings
+from codemods.rules.helper_module import HelperModule
 from codemods.rules.registry import RULES
 
-# They take calls apart with libcst, which is slow to import. Moving to fs_compat needs none of them.
+# They take calls apart with libcst, which is slow to import. Moving imports needs none of them.
 _CALL_RULES = ("checkpointing", "options", "auto_wrap", "members", "zero")
-_DEEPEST_BREAK = 6
 
 
 def rewrite(group: Group) -> list[tuple[Source, bytes]]:
-    """The checked new contents of the group's files."""
-    if not all(isinstance(change, (*RULES, MoveImport)) for change in group.changes):
+    """The checked new contents of the group's files. A file that is new has an empty source."""
+    changes = [change for change in group.changes if not isinstance(change, NeedOption)]
+    if not all(isinstance(change, (*RULES, MoveImport)) for change in changes):
         for name in _CALL_RULES:
             importlib.import_module(f"{__name__}.{name}")
     by_module: dict[Module, list[Change]] = collections.defaultdict(list)
-    for change in group.changes:
+    for change in changes:
         by_module[syntax.module_of(change.node)].append(change)
-    leaving = {node for change in group.changes for node in _given_up(change)}
-    width = max((layout.width_of(module.lines) for module in by_module), default=0)
+    options = {change.option for change in group.changes if isinstance(change, NeedOption)}
+    leaving = {node for change in changes for node in _given_up(change)}
+    helper_modules = {home: HelperModule(home.folder) for home in group.homes}
+
     results = []
     for module in sorted(by_module, key=lambda module: module.path):
-        editor = Editor(module, leaving, group.star_importers.get(module, []))
-        source = _edited(module, _edits(editor, by_module[module]))
         if all(isinstance(change, RenameLibrary) or getattr(change, "compat_as", "") for change in by_module[module]):
-            _checked(source)
-        else:
-            source = _tidied(editor, _checked(source), width, may_be_reexported=module in group.star_importers)
-        results += [(module.source, source.data)] if source.data != module.source.data else []
-    return results
+            source = _edited(module, _edits(Editor(module, Surroundings()), by_module[module]))
+            results.append((module.source, _checked(source).source.data))
+            continue
+        surroundings = Surroundings(leaving, group.project.star_importers(module), group.project)
+        home = next((home for home in group.homes if module in home.routes), None)
+        if home:
+            stem = helper_modules[home].path.stem
+            surroundings = dataclasses.replace(surroundings, route=home.routes[module], helper_module=stem)
+        editor = Editor(module, surroundings)
+        editor.helpers |= options
+        source = _tidied(editor, _checked(_edited(module, _edits(editor, by_module[module]))))
+        results.append((module.source, source.data))
+        if home:
+            helper_modules[home].wanted |= editor.helpers
+    results += [helper_module.contents() for helper_module in helper_modules.values()]
+    return [(source, data) for source, data in results if data != source.data]
 
 
 def _given_up(change: Change) -> list[ast.AST]:
@@ -58,7 +80,9 @@ def _edits(editor: Editor, changes: list[Change]) -> list[Edit]:
     _ = editor.header_end  # It is measured from the edits so far.
     edits = editor.take_edits()
     names.rename_fallbacks(editor, [change for change in changes if isinstance(change, UseTorchName)])
-    imports.rewrite_imports(editor, [change for change in changes if isinstance(change, MoveImport)])
+    moves = [change for change in changes if isinstance(change, MoveImport)]
+    moves += [MoveImport(change.node) for change in changes if isinstance(change, RedirectImport)]
+    imports.rewrite_imports(editor, moves)
     return sorted([*editor.take_edits(), *edits], key=lambda edit: (edit.start, edit.end))
 
 
@@ -77,25 +101,20 @@ def _failed_check(source: Source, cause: str) -> SourceError:
     return SourceError(about_file(codes.INTERNAL_ERROR, source.path, f"the rewrite failed its own check: {cause}"))
 
 
-def _tidied(editor: Editor, new: Module, width: int, may_be_reexported: bool) -> Source:
-    """Drop the imports that the rewrite left unused, and break its long lines."""
+def _tidied(editor: Editor, new: Module) -> Source:
+    def after(edits: Iterable[Edit]) -> Module:
+        ordered = sorted(edits, key=lambda edit: (edit.start, edit.end))
+        return _checked(_edited(new, ordered)) if ordered else new
+
     old = editor.module
-    unused = [
-        MoveImport(alias)
-        for alias in new.all(ast.alias)
-        if (name := syntax.bound_name(alias)) not in new.reads
-        and (name in old.reads or name not in old.binders)
-        and name != "*"
-        and not isinstance(syntax.parent(syntax.parent(alias)), ast.Try)
-        and not (name in old.binders and (may_be_reexported or "__all__" in new.binders or new.path.stem == "__init__"))
-    ]
-    if unused:
-        new = _checked(_edited(new, _edits(Editor(new, set(), []), [*unused])))
-    meaning = ast.dump(new.tree)
-    for _ in range(_DEEPEST_BREAK):
-        if edits := layout.breaks(new, set(old.lines), width, editor.indent):
-            new = _checked(_edited(new, sorted(edits, key=lambda edit: edit.start)))
-    lacking = [item for item in references.legacy_imports(new) if item.library == "fs_compat" and item.symbol is None]
-    if ast.dump(new.tree) != meaning or any(item.path not in old.source.text for item in lacking):
-        raise _failed_check(new.source, "breaking lines changed the code, or fs_compat lacks an imported name")
+    new = after(tidying.emptied_options(editor, new))
+    if unused := tidying.unused_imports(editor, new):
+        new = after(_edits(Editor(new, Surroundings()), [*unused]))
+    new = after(layout.remarks_moved_up(old, new))
+    unformatted, new = new, after(layout.edits_for(old, new, editor.indent))
+    if new is not unformatted and syntax.meaning(new.tree) != syntax.meaning(unformatted.tree):
+        raise _failed_check(new.source, "laying it out changed the code")
+    for item in references.legacy_imports(new):
+        if item.library == "fs_compat" and item.symbol is None and item.path not in old.source.text:
+            raise _failed_check(new.source, f"fs_compat lacks {item.path}")
     return new.source

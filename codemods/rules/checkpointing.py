@@ -1,32 +1,30 @@
-"""`offload_to_cpu=True` becomes `offload_wrapper` round the checkpoint. The other order would never recompute."""
+"""Arguments of `checkpoint_wrapper`: fairscale's that ask for nothing, and torch's `offload_to_cpu` of 2022."""
 
 import ast
 
 from codemods.analysis import syntax
-from codemods.analysis.changes import CheckpointCall, OldTorchOffload
+from codemods.analysis.changes import DropArguments, OldTorchOffload
 from codemods.rules import concrete
 from codemods.rules.editor import Editor
 from codemods.rules.registry import rule
 
 
-@rule(CheckpointCall)
-def translate_call(editor: Editor, change: CheckpointCall) -> None:
-    assert isinstance(change.node, ast.Call)
-    if len(change.node.args) == 1 and not change.node.keywords:
-        return
-
+@rule(DropArguments)
+def drop_arguments(editor: Editor, change: DropArguments) -> None:
     def rewrite(text: str) -> str:
         call = concrete.items_of(text)
-        if offload := call.find("offload_to_cpu", 1):
-            call.remove(offload)
-        if len(call.items) == 1 and "\n" in call.items[0].code:
-            call.items[0].after = call.items[0].after.removeprefix(",")
-        return _offloaded(editor, change.node, str(call)) if change.offloads else str(call)
+        module = call.find("module", 0)
+        for item in [item for item in call.items if item is not module]:
+            call.remove(item)
+        if module and "\n" in module.code:
+            module.after = module.after.removeprefix(",")
+        return str(call)
 
     editor.rewrite(change.node, rewrite)
 
 
 def _offloaded(editor: Editor, node: ast.AST, call: str) -> str:
+    """`offload_wrapper` goes round the checkpoint. The other order would never recompute."""
     wrapper, margin = editor.name("offload_wrapper"), editor.margin(node)
     has_long_string = any(
         isinstance(n, ast.Constant | ast.JoinedStr) and n.lineno != n.end_lineno for n in ast.walk(node)

@@ -6,17 +6,32 @@ import dataclasses
 import functools
 import io
 import re
+import sys
 import tokenize
-from collections.abc import Callable
+from collections.abc import Callable, Sequence, Set
 
 from codemods.analysis import syntax
+from codemods.analysis.project import Project
+from codemods.analysis.references import legacy_import
+from codemods.analysis.routes import Route
 from codemods.analysis.syntax import Module
 from codemods.files.source import Edit
-from codemods.rules.emitted import EMITTED
-from codemods.rules.helpers import HELPERS, PREFERRED_NAMES
+from codemods.rules.emitted import EMITTED, Emitted, NewImport
+from codemods.rules.helpers import Style
 
 Rewrite = Callable[[str], str]  # From a node's text, with the edits inside it already made.
 _PLACEHOLDER = re.compile(r"\$(\w+)")
+_USUAL_NAMES = ("torch", "nn", "partial")  # From a star import, they can only mean what we mean.
+WHOLE_MODULE = ""  # In place of a helper's name.
+
+
+@dataclasses.dataclass(frozen=True)
+class Surroundings:
+    leaving: Set[ast.AST] = frozenset()  # The nodes whose names are given up.
+    star_importers: Sequence[Module] = ()  # They get this file's names.
+    project: Project | None = None
+    route: Route | None = None  # To the module of helpers. Without one, they go into the file itself.
+    helper_module: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,14 +43,15 @@ class _Pending:
 
 
 class Editor:
-    def __init__(self, module: Module, leaving: set[ast.AST], neighbours: list[Module]) -> None:
-        """`leaving` are the nodes whose names are given up. `neighbours` get this file's names by a star import."""
-        self.module, self.text = module, module.source.text
-        self.imports: dict[ast.stmt | None, dict[str, None]] = collections.defaultdict(dict)  # Where -> emitted names.
-        self.helpers: dict[str, str] = {}
+    def __init__(self, module: Module, surroundings: Surroundings) -> None:
+        self.module, self.text, self.surroundings = module, module.source.text, surroundings
+        # The statement that they replace or precede, or None for the top of the file.
+        self.imports: dict[ast.stmt | None, dict[NewImport, None]] = collections.defaultdict(dict)
+        self.redirected: set[NewImport] = set()  # They bind the file's own names, so each must stay where it is.
+        self.helpers: set[str] = set()  # With their options.
         self.local_names: dict[str, str] = {}
-        self._leaving, self._neighbours = leaving, neighbours
         self._pending: list[_Pending] = []
+        self._being_rewritten: ast.AST | None = None
 
     def rewrite(self, node: ast.AST, rewrite: Rewrite) -> None:
         """Of two rewrites of one node, the later one gets the earlier one's result."""
@@ -88,7 +104,10 @@ class Editor:
             outer, first = queue[index], index + 1
             index = next((later for later in range(first, len(queue)) if queue[later].start >= outer.end), len(queue))
             inner = sorted(queue[first:index], key=lambda each: order[id(each)])
-            edits.append(Edit(outer.start, outer.end, outer.rewrite(self._apply(outer.start, outer.end, inner))))
+            text = self._apply(outer.start, outer.end, inner)
+            self._being_rewritten = outer.node
+            edits.append(Edit(outer.start, outer.end, outer.rewrite(text)))
+        self._being_rewritten = None
         return edits
 
     def _apply(self, start: int, end: int, pending: list[_Pending]) -> str:
@@ -100,29 +119,46 @@ class Editor:
 
     def expand(self, template: str, /, **values: str) -> str:
         """Fill in `$name`: from `values`, or else with an emitted name or a helper, which the file then gets."""
-        if self.text.count("'") > 2 * self.text.count('"') and '"""' not in template:
+        if self.style.single_quotes:
             template = template.replace('"', "'")
         return _PLACEHOLDER.sub(lambda match: values[match[1]] if match[1] in values else self.name(match[1]), template)
 
     def name(self, key: str, at: ast.stmt | None = None) -> str:
         """The file's spelling of an emitted name or a helper. It is imported in place of `at`, or else at the top."""
-        if key in HELPERS:
-            if key not in self.local_names:
-                preferred = PREFERRED_NAMES.get(key, key)
-                self.local_names[key] = self._first_free(key, preferred, f"_{preferred}")
-                self.helpers[key] = ""  # Holds its place ahead of the helpers that it needs.
-                self.helpers[key] = self.expand(HELPERS[key])
-            return self.local_names[key]
+        if key not in EMITTED:
+            self.helpers.add(key)
+        emitted = self._emitted(key)
         if key not in self.local_names:
-            emitted = EMITTED[key]
-            name = emitted.name or emitted.module
-            prefixed = f"Torch{name}" if name[0].isupper() else f"torch_{name}"
-            self.local_names[key] = self._imported_already(key) or self._first_free(
-                key, name, *emitted.aliases, prefixed
-            )
-        if not self._imported_already(key):
-            self.imports[at][key] = None
+            self.local_names[key] = self._imported_already(key) or self._first_free(key, *_spellings(key, emitted))
+        if emitted and not self._imported_already(key):
+            place = at or self._place_for_import(emitted)
+            self.imports[place][NewImport(emitted.module, emitted.name, self.local_names[key])] = None
         return self.local_names[key]
+
+    def redirect(self, helper: str, local: str, at: ast.stmt | None) -> None:
+        """Bind a name that the file has already to a helper."""
+        emitted = self._emitted(helper)
+        assert emitted is not None
+        self.redirected.add(new := NewImport(emitted.module, emitted.name, local))
+        self.imports[at][new] = None
+
+    def _emitted(self, key: str) -> Emitted | None:
+        """None for a helper that is defined in the file."""
+        route, stem = self.surroundings.route, self.surroundings.helper_module
+        if key in EMITTED or route is None:
+            return EMITTED.get(key)
+        if key == WHOLE_MODULE:
+            return Emitted(route.package, stem) if route.package else Emitted(stem)
+        return Emitted(f"{route.package}.{stem}" if route.package.strip(".") else route.package + stem, key)
+
+    def _place_for_import(self, emitted: Emitted) -> ast.stmt | None:
+        """A file that does not load torch at its top may put that off on purpose, so neither do we."""
+        node, first = self._being_rewritten, syntax.first_import_of_torch(self.module)
+        is_loaded = node is None or (first is not None and syntax.end(first) <= self.header_end)
+        if node is None or is_loaded or emitted.module.partition(".")[0] in sys.stdlib_module_names:
+            return None
+        statements = (above for above in (node, *syntax.ancestors(node)) if isinstance(above, ast.stmt))
+        return next((each for each in statements if _opens_line(each)), None)
 
     def prefer(self, key: str, name: str) -> None:
         if key not in self.local_names and not self._imported_already(key) and self._is_free(key, name):
@@ -132,9 +168,14 @@ class Editor:
         for alias in self.module.all(ast.alias):
             statement, name = syntax.parent(alias), syntax.bound_name(alias)
             is_at_top = syntax.parent(statement) is self.module.tree and syntax.end(statement) <= self.header_end
-            if is_at_top and _imports(alias, key) and self._is_free(key, name):
+            if is_at_top and self._imports(alias, key) and self._is_free(key, name):
                 return name
         return ""
+
+    def _imports(self, node: ast.AST, key: str) -> bool:
+        emitted = self._emitted(key)
+        path = ".".join(filter(None, emitted[:2])) if emitted else None
+        return isinstance(node, ast.alias) and syntax.imported_path(node) == path
 
     @functools.cached_property
     def header_end(self) -> tuple[int, int]:
@@ -155,15 +196,33 @@ class Editor:
     def _is_free(self, key: str, name: str) -> bool:
         if name in self.local_names.values() and self.local_names.get(key) != name:
             return False
-        for module in [self.module, *self._neighbours]:
-            binders = [node for node in module.binders.get(name, []) if node not in self._leaving]
-            if not all(isinstance(node, ast.alias) and _imports(node, key) for node in binders):
+        leaving = self.surroundings.leaving
+        for module in [self.module, *self.surroundings.star_importers]:
+            binders = [node for node in module.binders.get(name, []) if node not in leaving]
+            if not all(self._imports(node, key) for node in binders):
                 return False
             # A name that is read but never bound comes from a star import.
-            is_read = any(node not in self._leaving for node in module.reads.get(name, []))
-            if is_read and not binders and name not in ("torch", "partial"):
+            is_read = any(node not in leaving for node in module.reads.get(name, []))
+            if is_read and not binders and name not in _USUAL_NAMES:
                 return False
-        return True
+        return not any(self._may_be_replaced_by(star, key, name) for star in self.module.star_imports)
+
+    def _may_be_replaced_by(self, star: ast.alias, key: str, name: str) -> bool:
+        if syntax.end(star) < syntax.start(last_import_to_follow(self.module)) or star in self.surroundings.leaving:
+            return False
+        project = self.surroundings.project
+        for _, node in project.starred(star, name) if project else ():
+            # What a library offers is unknown, but star imports leave out private names.
+            if getattr(node, "name", "") == "*":
+                if name not in _USUAL_NAMES and not name.startswith("_") and node not in self.surroundings.leaving:
+                    return True
+            elif node not in self.surroundings.leaving and not self._imports(node, key):
+                return True
+        return False
+
+    @functools.cached_property
+    def style(self) -> Style:
+        return Style(self.indent, single_quotes=self.text.count("'") > 2 * self.text.replace('"""', "").count('"'))
 
     @functools.cached_property
     def indent(self) -> str:
@@ -177,5 +236,23 @@ class Editor:
         return line[: len(line) - len(line.lstrip(" \t"))]
 
 
-def _imports(alias: ast.alias, key: str) -> bool:
-    return key in EMITTED and syntax.imported_path(alias) == ".".join(filter(None, EMITTED[key][:2]))
+def last_import_to_follow(module: Module) -> ast.stmt:
+    """New imports go no higher than the paragraph of this statement, which loaded fairscale, or else torch."""
+    leading = syntax.leading_statements(module)
+    legacy = [each for each in leading if any(map(legacy_import, ast.walk(each)))]
+    return legacy[-1] if legacy else syntax.first_import_of_torch(module) or module.tree.body[0]
+
+
+def _spellings(key: str, emitted: Emitted | None) -> list[str]:
+    if emitted is None:
+        return [key, f"_{key}"]
+    name = emitted.name or emitted.module
+    if "." in name:
+        return [*emitted.aliases, f"_{emitted.aliases[0]}"]
+    if not emitted.module.startswith("torch"):
+        return [name, *emitted.aliases, f"_{name}"]
+    return [name, *emitted.aliases, f"Torch{name}" if name[0].isupper() else f"torch_{name}", f"_{name}"]
+
+
+def _opens_line(statement: ast.stmt) -> bool:
+    return syntax.starts_line(statement) and not syntax.text_of(statement).startswith("elif")

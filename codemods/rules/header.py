@@ -4,67 +4,75 @@ import ast
 import collections
 import re
 import sys
+from collections.abc import Collection, Iterable
+from itertools import takewhile
 
 from codemods.analysis import syntax
 from codemods.analysis.project import LIBRARIES
-from codemods.rules.editor import Editor
-from codemods.rules.emitted import EMITTED
-
-_SortKey = tuple[bool, str]
-
-
-def import_lines(editor: Editor, keys: list[str]) -> list[str]:
-    return [line for _, lines in _sorted_imports(editor, keys) for line in lines]
+from codemods.rules.editor import Editor, last_import_to_follow
+from codemods.rules.emitted import NewImport, SortKey, import_statements, name_order
+from codemods.rules.helpers import Helpers
 
 
-def _sorted_imports(editor: Editor, keys: list[str]) -> list[tuple[_SortKey, list[str]]]:
-    plain, lines = collections.defaultdict(list), collections.defaultdict(list)
-    for key in keys:
-        (module, name, _), local = EMITTED[key], editor.local_names[key]
-        if not name:
-            lines[False, module].append(f"import {module}" if local == module else f"import {module} as {local}")
-        elif local == name:
-            plain[module].append(name)
-        else:
-            lines[True, module].append(f"from {module} import {name} as {local}")
-    for module, names in plain.items():
-        lines[True, module].insert(0, f"from {module} import {', '.join(sorted(names, key=_name_order))}")
-    return sorted(lines.items())
+def import_lines(editor: Editor, imports: Iterable[NewImport]) -> list[str]:
+    return [line for key, lines in import_statements(imports) for line in _spelled(editor, key, lines)]
 
 
-def _name_order(name: str) -> tuple[bool, bool, str]:
-    return not name.isupper(), not name[0].isupper(), name.lower()
+def _spelled(editor: Editor, key: SortKey, lines: list[str]) -> list[str]:
+    """A file that also runs as a script has no package then, and finds the helpers beside itself."""
+    route = editor.surroundings.route
+    if not (route and route.may_be_script and key[1].startswith(".")):
+        return lines
+    as_script = [line.replace("from . import", "import").replace("from .", "from ") for line in lines]
+    return [
+        "if __package__:",
+        *(editor.indent + each for each in lines),
+        "else:",
+        *(editor.indent + each for each in as_script),
+    ]
 
 
-def _sort_key(statement: syntax.Import) -> _SortKey:
+def _sort_key(statement: syntax.Import) -> SortKey:
     if isinstance(statement, ast.Import):
         return False, statement.names[0].name
-    return True, "~" * statement.level + (statement.module or "")
+    return True, "." * statement.level + (statement.module or "")
 
 
-def _package(key: _SortKey) -> str:
+def _order(key: SortKey) -> tuple[bool, int, str]:
+    """Relative imports come last, the farthest first."""
+    is_from, module = key
+    level = len(module) - len(module.lstrip("."))
+    return is_from, 100 - level if level else 0, module.lower()
+
+
+def _package(key: SortKey) -> str:
+    """Empty for a relative import."""
     return key[1].partition(".")[0]
 
 
 def add_to_header(editor: Editor, rewritten: set[ast.stmt], removed: set[ast.stmt]) -> set[int]:
     """Return the offsets at which lines were added."""
+    helpers = ""
+    if editor.helpers and not editor.surroundings.route:
+        helpers = Helpers(editor.helpers, typed=False).text(editor.name, editor.style)
     header = [statement for statement in editor.module.tree.body if syntax.end(statement) <= editor.header_end]
-    imports = [statement for statement in header if isinstance(statement, syntax.Import)]
-    additions: dict[int, list[tuple[bool, str]]] = collections.defaultdict(list)
-    for key, lines in _sorted_imports(editor, list(editor.imports[None])):
-        twin = next((each for each in imports if _sort_key(each) == key and each not in rewritten), None)
+    additions: dict[int, list[tuple[int, str]]] = collections.defaultdict(list)
+    for key, lines in import_statements(editor.imports[None]):
+        is_standard = _package(key) in sys.stdlib_module_names
+        neighbours = _below_other_code(editor, header, is_standard)
+        twin = next((each for each in neighbours if _sort_key(each) == key and each not in rewritten), None)
         if isinstance(twin, ast.ImportFrom) and _merge(editor, twin, lines[0]):
             lines = lines[1:]
-        is_standard = _package(key) in sys.stdlib_module_names
-        offset, before, after = _place(editor, header, imports, key)
-        for line in lines:
-            additions[offset].append((is_standard, f"{before}{line}\n{after}"))
+        if lines:
+            offset, before, after = _place(editor, header, neighbours, key, removed)
+            section = 0 if is_standard else 1 if _package(key) == "torch" else 2
+            additions[offset].append((section, before + "\n".join(_spelled(editor, key, lines)) + "\n" + after))
     for offset, entries in additions.items():
-        sections = ["".join(line for is_standard, line in entries if is_standard == wanted) for wanted in (True, False)]
+        sections = ["".join(line for section, line in entries if section == wanted) for wanted in range(3)]
         text = "\n".join(re.sub(r"(?<=.)\n+(?=.)", "\n", section) for section in sections if section)
         editor.splice(offset, offset, re.sub(r"\n{3,}", "\n\n", text))
-    if editor.helpers:
-        _add_helpers(editor, header, is_first=not additions and removed.issuperset(header))
+    if helpers:
+        _add_helpers(editor, helpers, header, is_first=not additions and removed.issuperset(header))
     return set(additions)
 
 
@@ -74,29 +82,55 @@ def _merge(editor: Editor, statement: ast.ImportFrom, line: str) -> bool:
     first = statement.names[0]
     gap = f"\n{editor.margin(first)}" if first.lineno > statement.lineno else " "
     for name in line.partition(" import ")[2].split(", "):
-        later = [alias for alias in statement.names if _name_order(alias.name) > _name_order(name)]
+        later = [alias for alias in statement.names if name_order(alias.name) > name_order(name)]
         start, end = editor.module.span(later[0] if later else statement.names[-1])
         editor.splice(*((start, start, f"{name},{gap}") if later else (end, end, f",{gap}{name}")))
     return True
 
 
-def _place(editor: Editor, header: list[ast.stmt], imports: list[syntax.Import], key: _SortKey) -> tuple[int, str, str]:
+def _below_other_code(editor: Editor, header: list[ast.stmt], is_standard: bool) -> list[syntax.Import]:
+    """The imports that a new one may stand among.
+
+    Code that ran before torch was loaded, such as setting the environment, must still do so, and a star import must
+    not come to follow a new name.
+    """
+    anchor, found = last_import_to_follow(editor.module), list[syntax.Import]()
+    for statement in header:
+        is_barrier = statement.names[0].name == "*" if isinstance(statement, syntax.Import) else not is_standard
+        if is_barrier and statement.lineno < anchor.lineno:
+            found = []
+        elif isinstance(statement, syntax.Import):
+            found.append(statement)
+    return found
+
+
+def _place(
+    editor: Editor, header: list[ast.stmt], imports: list[syntax.Import], key: SortKey, removed: set[ast.stmt]
+) -> tuple[int, str, str]:
     """An offset, and the blank lines that an import needs before and after it if it opens a section of its own."""
-    standard = [each for each in imports if _package(_sort_key(each)) in sys.stdlib_module_names - {"__future__"}]
+
+    def from_packages(names: Collection[str]) -> list[syntax.Import]:
+        return [each for each in imports if _package(_sort_key(each)) in names]
+
+    standard = from_packages(sys.stdlib_module_names - {"__future__"})
     is_standard = _package(key) in sys.stdlib_module_names
-    own, legacy = ([each for each in imports if _package(_sort_key(each)) in names] for names in (["torch"], LIBRARIES))
-    kin = standard if is_standard else own or legacy
+    kin = standard if is_standard else from_packages([_package(key)])
+    if not kin and not is_standard and _package(key) != "torch" and from_packages(LIBRARIES):
+        return _place_own_module(editor, imports, from_packages(LIBRARIES)[-1], key, removed)
+    kin = kin or ([] if is_standard else from_packages(LIBRARIES))
     if kin:
-        earlier = [each for each in kin if _sort_key(each) <= key]
+        earlier = [each for each in kin if _order(_sort_key(each)) <= _order(key)]
         if not earlier:
-            return editor.module.source.line_starts[editor.logical_line(kin[0]) - 1], "", ""
+            return _before(editor, kin[0]), "", ""
         last = earlier[-1]
         for following in imports[imports.index(last) + 1 :]:
-            if following.lineno == syntax.end(last)[0] + 1 and _sort_key(following) <= key:
+            if following.lineno == syntax.end(last)[0] + 1 and _order(_sort_key(following)) <= _order(key):
                 last = following
         return _after(editor, last), "", ""
-    if standard:
-        return _after(editor, standard[-1]), "\n", ""
+    anchor = last_import_to_follow(editor.module)
+    has_star_above = any(syntax.end(star) < syntax.start(anchor) for star in editor.module.star_imports)
+    if anchor in header and (has_star_above or not is_standard):
+        return _after(editor, anchor), "", ""
     preamble = [each for index, each in enumerate(header) if _is_preamble(each, index)]
     if preamble:
         return _after(editor, preamble[-1]), "\n", ""
@@ -104,6 +138,27 @@ def _place(editor: Editor, header: list[ast.stmt], imports: list[syntax.Import],
     line = syntax.first_line(first)
     is_definition = not header and hasattr(first, "decorator_list")
     return editor.module.source.line_starts[line - 1], "", "\n\n" if is_definition else "\n"
+
+
+def _place_own_module(
+    editor: Editor, imports: list[syntax.Import], legacy: syntax.Import, key: SortKey, removed: set[ast.stmt]
+) -> tuple[int, str, str]:
+    """The project's own imports follow those of libraries, in a paragraph of their own."""
+    body, project = editor.module.tree.body, editor.surroundings.project
+    run = list(takewhile(lambda each: each in imports, body[body.index(legacy) :]))
+    is_own = False
+    for statement in run:
+        assert isinstance(statement, syntax.Import) and project is not None
+        is_own = bool(project.sources_of(statement.names[0])) or project.is_local(statement.names[0])
+        if is_own and _order(key) < _order(_sort_key(statement)):
+            return _before(editor, statement), "", ""
+    is_alone = removed.issuperset(run) and not editor.module.lines[legacy.lineno - 2].strip()
+    is_first = legacy is body[0] and removed.issuperset(run)
+    return _after(editor, run[-1]), "" if is_alone or is_first or (is_own and _package(key)) else "\n", ""
+
+
+def _before(editor: Editor, statement: ast.stmt) -> int:
+    return editor.module.source.line_starts[editor.logical_line(statement) - 1]
 
 
 def _is_preamble(statement: ast.stmt, index: int) -> bool:
@@ -126,7 +181,7 @@ def _last_line(editor: Editor, statement: ast.stmt) -> int:
     return editor.logical_line(statement) - 1
 
 
-def _add_helpers(editor: Editor, header: list[ast.stmt], is_first: bool) -> None:
+def _add_helpers(editor: Editor, code: str, header: list[ast.stmt], is_first: bool) -> None:
     body = editor.module.tree.body
     following = body[len(header)]
     if not hasattr(following, "decorator_list"):  # A script: keep its statements together, below the helpers.
@@ -138,7 +193,5 @@ def _add_helpers(editor: Editor, header: list[ast.stmt], is_first: bool) -> None
         )
     line = _last_line(editor, header[-1]) if header else syntax.first_line(body[0]) - 1
     blank_lines = next(count for count in range(3) if count == 2 or editor.module.lines[line + count].strip())
-    code = "\n".join(editor.helpers.values()).strip("\n")
-    code = re.sub(r"(?m)^(?:    )+", lambda match: editor.indent * (len(match[0]) // 4), code)
     offset = editor.module.source.line_starts[line]
     editor.splice(offset, offset, ("" if is_first else "\n\n") + code + "\n" * (3 - blank_lines))

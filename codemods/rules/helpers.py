@@ -1,129 +1,178 @@
-"""The few small functions that a rewrite adds to a file, where torch has no single call with fairscale's meaning.
+"""The helpers' source, cut down to what a project needs. The modules are read as text, and never imported."""
 
-`$name` stands for an emitted name or another helper. They are laid out for 88 columns.
-"""
+import ast
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
-_AUTO_WRAP = '''
-def $NAME(module, policy, wrap_root=True, **options):
-    """Wrap the submodules that the policy picks, children first."""
+from codemods.analysis import syntax
+from codemods.analysis.syntax import Module
+from codemods.files.source import Edit, load_source, read_source
+from fs_compat._tables import names
 
-    def picks(part, recurse, size):
-        return policy(ARGUMENTS)
-
-    def visit(part):
-        size, wrapped = sum(p.numel() for p in part.parameters()), 0
-        if not picks(part, True, size):
-            return part, 0
-        for name, child in part.named_children():
-            child, child_size = visit(child)
-            setattr(part, name, child)
-            wrapped += child_size
-        if picks(part, False, size - wrapped) and (wrap_root or part is not module):
-            return $wrap(part, **options), size
-        return part, wrapped
-
-    return visit(module)[0]
-'''
-
-HELPERS = {
-    "checkpoint_in_place": '''
-def $checkpoint_in_place(module, offload_to_cpu=False):
-    """Recompute activations in the backward pass, keeping class, hooks and names."""
-    module.forward = $partial($run_checkpointed, module.forward, offload_to_cpu)
-    return module
-''',
-    "run_checkpointed": """
-def $run_checkpointed(forward, offload_to_cpu, /, *args, **kwargs):
-    # Only positional tensors are offloaded, and get their GPU's random state back.
-    def run(*values):
-        named = dict(zip(kwargs, values[len(args) :], strict=True))
-        return forward(*values[: len(args)], **named)
-
-    with $save_on_cpu(pin_memory=True) if offload_to_cpu else $nullcontext():
-        return $checkpoint(run, *args, *kwargs.values(), use_reentrant=False)
-""",
-    "shard": '''
-def $shard(module, **options):
-    """Shard a module. Parameters that a step leaves out get zero gradients."""
-    $fully_shard(module, **options)
-    module.set_reduce_scatter_unused_params(True, recurse=False)
-    return module
-''',
-    "casting_inputs": '''
-def $casting_inputs(mp_policy=None, **options):
-    """The options for the root, which alone casts its inputs."""
-    if mp_policy is not None:
-        options["mp_policy"] = $replace(mp_policy, cast_forward_inputs=True)
-    return options
-''',
-    "auto_wrap": _AUTO_WRAP.replace("NAME", "auto_wrap").replace("ARGUMENTS", "part, recurse, size"),
-    # The project's own policy functions keep their signature.
-    "auto_wrap_by_function": _AUTO_WRAP.replace("NAME", "auto_wrap_by_function").replace(
-        "ARGUMENTS", "module=part, recurse=recurse, unwrapped_params=size, module_is_root=part is module"
-    ),
-    "no_sync": '''
-@$contextmanager
-def $no_sync(model):
-    """Accumulate gradients on each rank, without reducing them."""
-    model.set_requires_gradient_sync(False)
-    try:
-        yield
-    finally:
-        model.set_requires_gradient_sync(True)
-''',
-    "load_full_state_dict": '''
-def $load_full_state_dict(model, state_dict, strict=True):
-    """Load whole tensors. Unlike set_model_state_dict, this notices missing keys."""
-    shards = dict(state_dict)
-    for name, own in model.state_dict().items():
-        whole = shards.get(name)
-        if isinstance(own, $DTensor) and not isinstance(whole, $DTensor | None):
-            layout = own.device_mesh, own.placements
-            shards[name] = $distribute_tensor(whole.data, *layout, src_data_rank=None)
-    return model.load_state_dict(shards, strict=strict)
-''',
-    "clip_sharded_grad_norm_": '''
-def $clip_sharded_grad_norm_(model, max_norm, norm_type=2.0):
-    """Clip by the norm over all ranks, also with offloaded or empty shards."""
-    grads = [p.grad for p in model.parameters() if p.grad is not None]
-    mesh = grads[0].device_mesh
-    shards = [grad.to_local() for grad in grads if grad.to_local().numel()]
-    own = $torch.nn.utils.get_total_norm(shards, norm_type).to(mesh.device_type)
-    norms = $DTensor.from_local(own.reshape(1), mesh, [$Shard(0)]).full_tensor()
-    total = $torch.linalg.vector_norm(norms, float(norm_type))
-    scale = (max_norm / (total + 1e-6)).clamp(max=1.0)
-    for shard in shards:
-        shard.mul_(scale.to(shard.device))
-    return total
-''',
-    "gather_optimizer_state": '''
-def $gather_optimizer_state(model, optimizer):
-    """Call on every rank. Rank 0 gets the whole state, and the others None."""
-    if not optimizer.state:  # torch would fill it by taking a step.
-        return optimizer.state_dict()
-    on_gpu = $torch.distributed.get_backend() != "gloo"
-    options = $StateDictOptions(full_state_dict=True, cpu_offload=on_gpu)
-    state_dict = $get_optimizer_state_dict(model, optimizer, options=options)
-    return state_dict if $torch.distributed.get_rank() == 0 else None
-''',
-    "own_optimizer_state": '''
-def $own_optimizer_state(model, optimizer):
-    """For one file per rank: rank 0 gets the whole state, the others the settings."""
-    settings = {"param_groups": optimizer.state_dict()["param_groups"]}
-    return $gather_optimizer_state(model, optimizer) or settings
-''',
-    "load_optimizer_state": '''
-def $load_optimizer_state(model, optimizer, state_dict):
-    """Give each rank its shard of the optimizer state that rank 0 holds."""
-    state = (state_dict or {}).get("state")
-    if state == {}:
-        optimizer.load_state_dict(state_dict)
-    elif any(isinstance(key, int) for key in state or ()):
-        raise ValueError("Optimizer state in the old format: use `fs-migrate convert`.")
-    else:
-        options = $StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
-        whole = state_dict if state else {}
-        $set_optimizer_state_dict(model, optimizer, whole, options=options)
-''',
+_HELPERS, _RUNTIME = Path(__file__).parents[1] / "helpers", Path(names.__file__).parents[1]
+_PARALLEL_MODULES = ("utils", "initialize", "mappings", "layers", "cross_entropy", "random")
+# In the order in which they are written out.
+SOURCES = [
+    _RUNTIME / "_messages.py",
+    _RUNTIME / "nn/checkpoint/_passes.py",
+    _RUNTIME / "nn/checkpoint/_environment.py",
+    _HELPERS / "checkpointing.py",
+    *(_RUNTIME / f"nn/model_parallel/{name}.py" for name in _PARALLEL_MODULES),
+    _HELPERS / "sharding.py",
+]
+_PASS_FLAGS = {"is_checkpointing", "is_recomputing"}
+_SWITCHES = {"disable_checkpointing", "is_checkpointing_disabled"}
+# A name in checkpointing.py -> what a project must use for the code that mentions it to be kept.
+OPTIONAL = {
+    "offload_to_cpu": {"offload_to_cpu"},
+    "maintain_forward_counter": {"maintain_forward_counter"},
+    "_marking_the_pass": _PASS_FLAGS,
+    "is_checkpointing_disabled": _SWITCHES,
 }
-PREFERRED_NAMES = {"auto_wrap_by_function": "auto_wrap"}
+_WIDTH = 79
+
+
+@dataclasses.dataclass(frozen=True)
+class Style:
+    indent: str = "    "
+    single_quotes: bool = False
+
+
+class Helpers:
+    def __init__(self, wanted: Iterable[str], *, typed: bool) -> None:
+        """`wanted` are the helpers and options that the project names."""
+        wanted = set(wanted)
+        absent = frozenset(name for name, needs in OPTIONAL.items() if wanted.isdisjoint(needs))
+        available = definitions(absent, typed)
+        needed = [name for name in available if name in wanted]
+        for name in needed:
+            needed += [other for other, _ in _globals_in(available[name]) if other in available and other not in needed]
+        self._statements = {name: statement for name, statement in available.items() if name in needed}
+
+    def text(self, spell: Callable[[str], str], style: Style) -> str:
+        """`spell` gives the destination's name for a helper, or for something that a helper imports."""
+        text, previous = "", None
+        for statement in self._statements.values():
+            if previous is not None:
+                is_paragraph = not hasattr(statement, "body") and not hasattr(previous, "body")
+                text += "\n" if is_paragraph else "\n\n\n"
+            text += _respelled(statement, spell)
+            previous = statement
+        text = re.sub(r"  # type: ignore.*", "", text)
+        if style.single_quotes:
+            text = re.sub(r'"""(?s:.*?)"""|"([^"\'\n]*)"|"[^"\n]*"', _single_quoted, text)
+        return re.sub(r"(?m)^(?:    )+", lambda match: style.indent * (len(match[0]) // 4), text)
+
+
+def _single_quoted(match: re.Match[str]) -> str:
+    return match[0] if match[1] is None else f"'{match[1]}'"
+
+
+@functools.cache
+def definitions(absent: frozenset[str] = frozenset(), typed: bool = True) -> dict[str, ast.stmt]:
+    found = {}
+    for path in SOURCES:
+        module = Module(read_source(path))
+        if absent and path.name == "checkpointing.py":
+            module = _edited(module, _without(module, absent))
+        module = _edited(module, _signatures(module, absent, typed))
+        for name, bindings in module.scope.bindings.items():
+            if not isinstance(bindings[0].node, ast.alias):
+                statements = (syntax.statement_of(binding.node) for binding in bindings)
+                found[name] = next(each for each in statements if syntax.parent(each) is module.tree)
+    return found
+
+
+def _edited(module: Module, edits: Iterable[Edit]) -> Module:
+    return Module(load_source(module.path, module.source.render(sorted(edits, key=lambda edit: edit.start))))
+
+
+def _without(module: Module, absent: frozenset[str]) -> Iterator[Edit]:
+    """Drop each `if`, context and argument that mentions an absent name."""
+
+    def mentions(node: ast.AST) -> bool:
+        return any(syntax.last_name(each) in absent for each in ast.walk(node))
+
+    starts = module.source.line_starts
+    for branch in module.all(ast.If):
+        if mentions(branch.test):
+            yield Edit(starts[branch.lineno - 1], starts[syntax.end(branch)[0]], "")
+    for block in module.all(ast.With):
+        kept = [syntax.text_of(item.context_expr) for item in block.items if not mentions(item.context_expr)]
+        if kept:
+            yield Edit(module.span(block)[0], starts[block.lineno] - 1, f"with {', '.join(kept)}:")
+            continue
+        yield Edit(starts[block.lineno - 1], starts[block.lineno], "")
+        yield from (Edit(start, start + 4, "") for start in starts[block.lineno : syntax.end(block)[0]])
+    for call in module.all(ast.Call):
+        if call.args and mentions(call.args[-1]):
+            yield Edit(module.span(call.args[-2])[1], module.span(call.args[-1])[1], "")
+
+
+def _signatures(module: Module, absent: frozenset[str], typed: bool) -> Iterator[Edit]:
+    """Each signature again, on one line if it fits; and the variables without annotations, unless `typed`."""
+    starts = module.source.line_starts
+    for function in module.all(ast.FunctionDef):
+        margin = " " * function.col_offset
+        parameters = _parameters(function.args, absent, typed)
+        ending = f") -> {syntax.text_of(function.returns)}:" if typed and function.returns else "):"
+        header = f"def {function.name}({', '.join(parameters)}{ending}"
+        if len(margin + header) > _WIDTH:
+            lines = "".join(f"{margin}    {parameter},\n" for parameter in parameters)
+            header = f"def {function.name}(\n{lines}{margin}{ending}"
+        assert function.returns is not None
+        yield Edit(module.span(function)[0], module.span(function.returns)[1] + 1, header)
+    for variable in [] if typed else module.all(ast.AnnAssign):
+        if variable.value:
+            yield Edit(module.span(variable.target)[1], module.span(variable.annotation)[1], "")
+        else:
+            yield Edit(starts[variable.lineno - 1], starts[variable.lineno], "")
+
+
+def _parameters(arguments: ast.arguments, absent: frozenset[str], typed: bool) -> list[str]:
+    def spelled(parameter: ast.arg, default: ast.expr | None = None, stars: str = "") -> str:
+        text = stars + (syntax.text_of(parameter) if typed else parameter.arg)
+        equals = " = " if typed and parameter.annotation else "="
+        return text + equals + syntax.text_of(default) if default else text
+
+    positional = [*arguments.posonlyargs, *arguments.args]
+    defaults = [*[None] * (len(positional) - len(arguments.defaults)), *arguments.defaults]
+    texts = []
+    for parameter, default in zip(positional, defaults, strict=True):
+        texts += [] if parameter.arg in absent else [spelled(parameter, default)]
+        texts += ["/"] if [parameter] == arguments.posonlyargs[-1:] else []
+    if arguments.vararg:
+        texts.append(spelled(arguments.vararg, stars="*"))
+    elif arguments.kwonlyargs:
+        texts.append("*")
+    texts += map(spelled, arguments.kwonlyargs, arguments.kw_defaults)
+    return [*texts, spelled(arguments.kwarg, stars="**")] if arguments.kwarg else texts
+
+
+def _globals_in(statement: ast.stmt) -> Iterator[tuple[str, int]]:
+    """Each top-level name that a definition mentions, its own too, and where."""
+    module = syntax.module_of(statement)
+    for node in syntax.walk(statement):
+        if isinstance(node, ast.Name) and syntax.scope_of(node).owner_of(node.id) is module.scope:
+            yield node.id, module.span(node)[0]
+        elif isinstance(node, ast.Global):
+            yield from ((name, module.source.text.index(name, module.span(node)[0])) for name in node.names)
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        yield statement.name, module.source.text.index(f" {statement.name}", module.span(statement)[0]) + 1
+
+
+def _respelled(statement: ast.stmt, spell: Callable[[str], str]) -> str:
+    """With the comment above it."""
+    module = syntax.module_of(statement)
+    line = syntax.first_line(statement)
+    while module.lines[line - 2].startswith("#"):
+        line -= 1
+    text, pieces = module.source.text, []
+    start = module.source.line_starts[line - 1]
+    for name, offset in sorted(_globals_in(statement), key=lambda found: found[1]):
+        pieces += [text[start:offset], spell(name)]
+        start = offset + len(name)
+    return "".join([*pieces, text[start : module.source.line_starts[syntax.end(statement)[0]] - 1]])

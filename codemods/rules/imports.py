@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from codemods.analysis import syntax
-from codemods.analysis.changes import LocalImports, MoveImport
-from codemods.rules import header
+from codemods.analysis.changes import LocalImports, MoveImport, RedirectImport
+from codemods.rules import blocks, header
 from codemods.rules.editor import Editor
-from codemods.rules.emitted import EMITTED
+from codemods.rules.emitted import NewImport
 from codemods.rules.items import Item, Items
 from codemods.rules.registry import rule
 
@@ -31,20 +31,57 @@ def import_locally(editor: Editor, change: LocalImports) -> None:
     has_docstring = ast.get_docstring(change.node) is not None
     first = body[has_docstring]
     start = editor.module.span(first)[0]
-    if not _starts_line(editor, first):
+    if not syntax.starts_line(first):
         editor.splice(start, start, "".join(f"{line}; " for line in lines))
         return
     start = editor.module.source.line_starts[syntax.first_line(first) - 1]
     editor.splice(start, start, "".join(f"{editor.margin(first)}{line}\n" for line in lines) + "\n")
 
 
+@rule(RedirectImport)
+def redirect_import(editor: Editor, change: RedirectImport) -> None:
+    assert isinstance(change.node, ast.alias)
+    statement, local = syntax.statement_of(change.node), syntax.bound_name(change.node)
+    editor.helpers |= change.needed
+    route = editor.surroundings.route
+    assert route is not None
+    must_move = route.follows_path_change
+    stays = not must_move and (keeps_its_place(editor, statement) or not _is_order_free(editor, local))
+    editor.redirect(change.helper, local, statement if stays else None)
+
+
+def keeps_its_place(editor: Editor, statement: ast.stmt) -> bool:
+    """An import that is guarded, local, late or commented is replaced where it stands. Others are sorted in."""
+    module = editor.module
+    lines = module.lines[statement.lineno - 1 : syntax.end(statement)[0]]
+    has_heading = statement is not module.tree.body[0] and module.lines[statement.lineno - 2].startswith("#")
+    is_in_header = syntax.parent(statement) is module.tree and syntax.end(statement) <= editor.header_end
+    return not is_in_header or has_heading or any("#" in line for line in lines)
+
+
+def _is_order_free(editor: Editor, name: str) -> bool:
+    """Whether the import of a name may move among the others at the top of the file."""
+    module = editor.module
+    last = max(syntax.end(each) for each in syntax.leading_statements(module) if isinstance(each, syntax.Import))
+    is_read_early = any(syntax.start(read) < last for read in module.reads.get(name, []))
+    return len(module.scope.bindings[name]) == 1 and not module.star_imports and not is_read_early
+
+
 def rewrite_imports(editor: Editor, moves: list[MoveImport]) -> None:
     """Run last, when the other rules have asked for their names."""
-    by_statement: dict[ast.stmt, dict[ast.AST, MoveImport]] = {at: {} for at in editor.imports if at}
+    by_statement: dict[ast.stmt, dict[ast.AST, MoveImport]] = {}
+    for at in list(filter(None, editor.imports)):
+        if isinstance(at, syntax.Import):
+            by_statement[at] = {}
+        else:
+            lines = header.import_lines(editor, editor.imports.pop(at))
+            start = editor.module.source.line_starts[syntax.first_line(at) - 1]
+            editor.splice(start, start, "".join(f"{editor.margin(at)}{line}\n" for line in lines) + "\n")
     for move in moves:
         by_statement.setdefault(syntax.statement_of(move.node), {})[move.node] = move
     _gather_guarded_imports(editor)
     replacements = {statement: _replacements(editor, statement, own) for statement, own in by_statement.items()}
+    blocks.clear_away(editor, replacements)
     removed = {statement for statement, lines in replacements.items() if not lines}
     added_at = header.add_to_header(editor, set(by_statement), removed)
     for statement, lines in replacements.items():
@@ -62,22 +99,25 @@ def _gather_guarded_imports(editor: Editor) -> None:
     for statement in sorted(filter(None, editor.imports), key=syntax.start):
         block = syntax.block_of(statement)
         run = takewhile(lambda each: isinstance(each, syntax.Import), block[block.index(statement) :: -1])
-        is_at_top = syntax.parent(statement) is editor.module.tree
-        first = statement if is_at_top else firsts.setdefault(syntax.start([*run][-1]), statement)
+        first = statement
+        if syntax.parent(statement) is not editor.module.tree:
+            first = firsts.setdefault(syntax.start([*run][-1]), statement)
         if first is not statement:
             editor.imports[first] |= editor.imports.pop(statement)
-    at_top: dict[str, None] = {}
+    at_top: dict[NewImport, None] = {}
     for statement in sorted(filter(None, editor.imports), key=syntax.start):
         keys, above = editor.imports[statement], syntax.parent(statement)
         is_try = isinstance(above, ast.Try) and statement in above.body
         holder = syntax.parent(above) if is_try else above
         if holder is editor.module.tree and syntax.end(statement) <= editor.header_end:
-            modules = {EMITTED[key].module for key in keys}
-            keys |= {key: None for key in editor.imports[None] if EMITTED[key].module in modules}
-            editor.imports[statement] = {key: None for key in keys if is_try or key not in at_top}
+            modules = {key.module for key in keys if key not in editor.redirected}
+            keys |= {key: None for key in editor.imports[None] if key.module in modules}
+            repeated = at_top.keys() - editor.redirected
+            editor.imports[statement] = {key: None for key in keys if is_try or key not in repeated}
             at_top |= keys
         elif not is_try:
-            editor.imports[statement] = {key: None for key in keys if key not in editor.imports[None] | at_top}
+            repeated = (editor.imports[None] | at_top).keys() - editor.redirected
+            editor.imports[statement] = {key: None for key in keys if key not in repeated}
     editor.imports[None] = {key: None for key in editor.imports[None] if key not in at_top}
 
 
@@ -98,11 +138,7 @@ def _replacements(editor: Editor, statement: ast.stmt, moves: dict[ast.AST, Move
             text = _restricted(editor, statement, spellings, elsewhere=list(kept))
             lines.append(text.replace("fairscale", "fs_compat", 1))
     comments = [] if lines else re.findall(r"#.*", syntax.text_of(statement))
-    lines += header.import_lines(editor, list(editor.imports.get(statement, ())))
-    is_alone = not any(each in editor.imports for each in syntax.block_of(statement))
-    is_probe = is_alone and any(move.is_probe for move in moves.values())
-    if not lines and is_probe and syntax.function_of(statement) is editor.module.tree:
-        lines.append("import torch.distributed.fsdp")
+    lines += header.import_lines(editor, editor.imports.get(statement, ()))
     if comments:
         lines = [*comments, *(lines or ["pass"] * (syntax.parent(statement) is not editor.module.tree))]
     return lines
@@ -137,15 +173,10 @@ def _restricted(
     return str(listing)
 
 
-def _starts_line(editor: Editor, statement: ast.stmt) -> bool:
-    line, column = syntax.start(statement)
-    return not editor.module.lines[line - 1][: editor.module.column(line, column)].strip()
-
-
 def _replace(editor: Editor, statement: ast.stmt, lines: list[str], removed: set[ast.stmt], added_at: set[int]) -> None:
     (start, end), text = editor.module.span(statement), editor.text
     rest = text[end:].partition("\n")[0]
-    if not _starts_line(editor, statement) or rest.lstrip().startswith(";"):
+    if not syntax.starts_line(statement) or rest.lstrip().startswith(";"):
         code = "; ".join(line for line in lines if not line.startswith("#"))
         block = syntax.block_of(statement)
         stays = [each for each in block if each not in removed and syntax.end(each)[0] == statement.lineno]
@@ -155,14 +186,18 @@ def _replace(editor: Editor, statement: ast.stmt, lines: list[str], removed: set
         elif not code and stays and block[block.index(statement) - 1] in stays:
             editor.splice(editor.module.span(block[block.index(statement) - 1])[1], end, "")
         else:
-            is_whole_line = not stays and _starts_line(editor, block[0]) and not rest.strip()
+            is_whole_line = not stays and syntax.starts_line(block[0]) and not rest.strip()
             editor.splice(start, end, code or ("" if is_whole_line else "pass"))
     elif lines:
         # A comment at the end of the line stays with the first import, and `noqa` goes on all of them.
         marks = [rest, *[rest if "noqa" in rest else ""] * (len(lines) - 1)]
         commented = (line + mark for line, mark in zip(lines, marks, strict=True))
         editor.splice(start, end + len(rest), f"\n{editor.margin(statement)}".join(commented))
-    elif rest.strip() and not re.fullmatch(r"\s*#\s*(noqa|type: ignore|pylint).*", rest):
+    elif (
+        isinstance(statement, syntax.Import)
+        and rest.strip()
+        and not re.fullmatch(r"\s*#\s*(noqa|type: ignore|pylint).*", rest)
+    ):
         editor.splice(start, end + len(rest), rest.lstrip())
     else:
         _delete_lines(editor, statement, removed, added_at)

@@ -1,103 +1,110 @@
-"""Break the lines that a rewrite made too long, as their neighbours would be broken."""
+"""Lay out rewritten code with ruff's formatter.
+
+A file that ruff would have left alone is formatted whole, with the project's settings, which moves only what was
+rewritten. In any other file, only the statements that a rewrite made too long or misaligned are touched.
+"""
 
 import ast
+import difflib
 import re
+import subprocess
+from collections.abc import Iterator
+
+from ruff.__main__ import find_ruff_bin
 
 from codemods.analysis import syntax
 from codemods.analysis.syntax import Module
-from codemods.files.source import Edit
+from codemods.files.source import Edit, Source, load_source
 
 _USUAL_WIDTHS = (79, 88, 100, 120)
 
 
-def width_of(lines: list[str]) -> int:
+def edits_for(old: Module, new: Module, indent: str) -> list[Edit]:
+    if old.path.suffix in (".py", ".pyi"):
+        text = formatted(new.source)
+        if text == new.source.text:
+            return []
+        if text and formatted(old.source) == old.source.text:
+            return list(_differences(new, text))
+    old_lines, width = set(old.lines), width_of(old)
+    statements = [node for node in ast.walk(new.tree) if isinstance(node, ast.stmt)]
+    awkward = [statement for statement in statements if _is_awkward(statement, old_lines, width)]
+    settings = [f"line-length = {width}", "format.quote-style = 'preserve'"]
+    settings.append("format.indent-style = 'tab'" if "\t" in indent else f"indent-width = {len(indent)}")
+    if not awkward or not (text := formatted(new.source, settings)):
+        return []
+    whole = Module(load_source(new.path.with_suffix(".py"), b"#\n#\n" + text.encode()))  # Hides any coding line.
+    twins = dict(zip(statements, (node for node in ast.walk(whole.tree) if isinstance(node, ast.stmt)), strict=True))
+    return sorted((_replaced(statement, twins[statement]) for statement in awkward), key=lambda edit: edit.start)
+
+
+def width_of(module: Module) -> int:
     """The narrowest usual limit that a file keeps to. A short file shows none, and gets black's."""
-    lengths = sorted(len(line) for line in lines if "://" not in line) or [0]
+    lengths = sorted(len(line) for line in module.lines if "://" not in line) or [0]
     longest = lengths[-1 - len(lengths) // 200]
-    keeps_to_pep_8 = len(lines) > 100 and 75 <= longest <= 79
+    keeps_to_pep_8 = len(lengths) > 100 and 75 <= longest <= 79
     return next((width for width in _USUAL_WIDTHS[not keeps_to_pep_8 :] if longest <= width), _USUAL_WIDTHS[-1])
 
 
-def breaks(module: Module, old_lines: set[str], width: int, indent: str) -> list[Edit]:
-    """One more level of breaking for each new line that is too long."""
-    edits = []
-    by_line: dict[int, list[ast.AST]] = {}
-    for kind in (ast.ImportFrom, ast.IfExp, ast.Call, ast.Dict, ast.List):
-        for node in module.all(kind):
-            if (number := syntax.start(node)[0]) == syntax.end(node)[0]:
-                by_line.setdefault(number, []).append(node)
-    for number, nodes in by_line.items():
-        line = module.lines[number - 1]
-        if len(line) > width and line not in old_lines:
-            if edit := _comment_moved_up(module, nodes[0], width):
-                edits.append(edit)
-                continue
-            margin = line[: len(line) - len(line.lstrip())]
-            for node in sorted(
-                nodes, key=lambda node: (syntax.start(node)[1] - syntax.end(node)[1], -syntax.end(node)[1])
-            ):
-                is_in_string = any(isinstance(above, ast.JoinedStr) for _, above in syntax.steps_up(node))
-                if not is_in_string and (text := _broken(module, node, margin, indent, width)):
-                    edits.append(Edit(*module.span(node), text))
-                    break
-    return edits
+def formatted(source: Source, settings: list[str] | None = None) -> str | None:
+    """With the project's settings, unless others are given. None if ruff refuses those, or the code."""
+    name = source.path if settings is None else "module.py"
+    command = [find_ruff_bin(), "format", "--no-cache", f"--stdin-filename={name}", *["--isolated"] * bool(settings)]
+    command += [f"--config={setting}" for setting in [*(settings or []), "format.line-ending = 'lf'"]]
+    text = source.text.encode(errors="surrogateescape")
+    done = subprocess.run(command, input=text, capture_output=True)
+    return None if done.returncode else done.stdout.decode()
 
 
-def _comment_moved_up(module: Module, node: ast.AST, width: int) -> Edit | None:
-    """If only a remark at its end makes a statement too long, the remark goes above it."""
-    statement = syntax.statement_of(node)
-    (start, end), line = module.span(statement), module.lines[statement.lineno - 1]
-    margin, _, comment = line.partition(module.source.text[start:end])
-    is_remark = comment.lstrip().startswith("#") and not re.search(r"noqa|type:|pylint|pragma|fmt:|fs-migrate", comment)
-    if not is_remark or margin.strip() or len(margin) + end - start > width:
-        return None
-    return Edit(start, end + len(comment), f"{comment.strip()}\n{margin}{module.source.text[start:end]}")
+def _differences(module: Module, text: str) -> Iterator[Edit]:
+    """Line by line, so that all other lines keep their bytes."""
+    lines, starts, end = text.split("\n"), module.source.line_starts, len(module.source.text)
+    matcher = difflib.SequenceMatcher(None, module.lines[:-1], lines[:-1])
+    for tag, first, last, new_first, new_last in matcher.get_opcodes():
+        if tag != "equal":
+            replacement = "".join(f"{line}\n" for line in lines[new_first:new_last])
+            yield Edit(min(starts[first], end), min(starts[last], end), replacement)
 
 
-def _broken(module: Module, node: ast.AST, margin: str, indent: str, width: int) -> str:
-    text, inner = syntax.text_of(node), margin + indent
-    if isinstance(node, ast.IfExp):
-        return _broken_conditional(module, node, margin, indent, width)
-    if isinstance(node, ast.ImportFrom):
-        head = text.partition(" import ")[0]
-        return f"{head} import (\n" + "".join(f"{inner}{ast.unparse(alias)},\n" for alias in node.names) + f"{margin})"
-    start = module.span(node)[0]
-    opening = text.index("(", module.span(node.func)[1] - start) if isinstance(node, ast.Call) else 0
-    content = text[opening + 1 : -1].strip().rstrip(",")
-    if len(content) < len(indent) * 3:
-        return ""
-    pieces = _pieces(module, node, start + opening + 1)
-    is_exploded = len(pieces) > 1 and (not isinstance(node, ast.Call) or len(inner + content) > width)
-    body = "".join(f"{inner}{piece},\n" for piece in pieces) if is_exploded else f"{inner}{content}\n"
-    return f"{text[: opening + 1]}\n{body}{margin}{text[-1]}"
+def _own_lines(statement: ast.stmt) -> range:
+    """Their indices. Of a compound statement, only those of its first clause's header."""
+    module, last = syntax.module_of(statement), syntax.end(statement)[0]
+    if body := getattr(statement, "body", None):
+        last = syntax.first_line(body[0]) - 1
+        while last > statement.lineno and module.lines[last - 1].strip()[:1] in ("", "#"):
+            last -= 1
+    return range(statement.lineno - 1, last)
 
 
-def _pieces(module: Module, node: ast.AST, start: int) -> list[str]:
-    """The text between the commas. Only brackets and spaces can lie between an item's end and its comma."""
-    if isinstance(node, ast.Call):
-        items: list[ast.AST] = sorted([*node.args, *node.keywords], key=syntax.start)
-    else:
-        items = [*(node.values if isinstance(node, ast.Dict) else getattr(node, "elts", []))]
-    text, pieces = module.source.text, []
-    for item in items[:-1]:
-        comma = text.index(",", module.span(item)[1])
-        pieces.append(text[start:comma].strip())
-        start = comma + 1
-    return [*pieces, text[start : module.span(node)[1] - 1].strip().rstrip(",")]
+def _is_awkward(statement: ast.stmt, old_lines: set[str], width: int) -> bool:
+    module = syntax.module_of(statement)
+    lines = [module.lines[index] for index in _own_lines(statement)]
+    if not lines or isinstance(statement, ast.Match):
+        return False
+    is_too_long = any(len(line) > width and line not in old_lines for line in lines)
+    is_misaligned = len(lines) > 1 and lines[0] not in old_lines and not isinstance(statement, syntax.Import)
+    if not (is_too_long or is_misaligned) or not syntax.starts_line(statement):
+        return False
+    shares_line = module.source.text[module.span(statement)[1] :][:80].lstrip(" \t").startswith(";")
+    has_long_string = any('"""' in line or "'''" in line for line in lines)
+    return not shares_line and not has_long_string
 
 
-def _broken_conditional(module: Module, node: ast.IfExp, margin: str, indent: str, width: int) -> str:
-    text, inner = module.source.text, margin + indent
-    (start, end), line = module.span(node), module.lines[node.lineno - 1]
-    is_alone = line.strip().rstrip(",") == text[start:end]
-    if is_alone and not isinstance(syntax.parent(node), ast.Expr):
-        inner = margin
-    elif len(inner) + end - start <= width:
-        return f"(\n{inner}{text[start:end]}\n{margin})"
-    cuts = [start]
-    for part, word in ((node.body, "if"), (node.test, "else")):
-        match = re.compile(rf"\b{word}\b").search(text, module.span(part)[1])
-        assert match is not None
-        cuts.append(match.start())
-    parts = f"\n{inner}".join(text[first:last].strip() for first, last in zip(cuts, [*cuts[1:], end], strict=True))
-    return parts if inner == margin else f"(\n{inner}{parts}\n{margin})"
+def _replaced(statement: ast.stmt, twin: ast.stmt) -> Edit:
+    module, own, theirs = syntax.module_of(statement), _own_lines(statement), _own_lines(twin)
+    lines = syntax.module_of(twin).lines[theirs.start : theirs.stop]
+    margin = module.lines[own.start][: statement.col_offset]
+    text = "\n".join(margin + line[twin.col_offset :] if line else "" for line in lines)
+    return Edit(module.source.line_starts[own.start], module.source.line_starts[own.stop] - 1, text)
+
+
+def remarks_moved_up(old: Module, new: Module) -> Iterator[Edit]:
+    """If only a remark at its end makes a rewritten statement too long, the remark goes above it."""
+    old_lines, width = set(old.lines), width_of(old)
+    for statement in [*new.all(ast.Assign), *new.all(ast.Expr), *new.all(ast.Return)]:
+        (start, end), line = new.span(statement), new.lines[statement.lineno - 1]
+        margin, _, comment = line.partition(new.source.text[start:end])
+        is_pragma = re.search(r"noqa|type:|pylint|pragma|fmt:|fs-migrate", comment)
+        is_remark = comment.lstrip().startswith("#") and not is_pragma and not margin.strip()
+        if is_remark and len(line) > width and line not in old_lines:
+            yield Edit(start, end + len(comment), f"{comment.strip()}\n{margin}{new.source.text[start:end]}")

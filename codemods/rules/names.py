@@ -4,9 +4,10 @@ import ast
 import re
 
 from codemods.analysis import syntax
-from codemods.analysis.changes import DropExport, OldTorchName, RenameLibrary, Todo, UseTorchName
-from codemods.analysis.references import LegacyImport
-from codemods.rules.editor import Editor
+from codemods.analysis.changes import DropExport, OldTorchName, RenameLibrary, Todo, UseHelper, UseTorchName
+from codemods.rules.editor import WHOLE_MODULE, Editor
+from codemods.rules.emitted import EMITTED
+from codemods.rules.imports import keeps_its_place
 from codemods.rules.registry import rule
 
 _LIBRARY = re.compile(r"fairscale|fs[_-]compat")
@@ -22,26 +23,25 @@ def rename_library(editor: Editor, change: RenameLibrary) -> None:
 
 @rule(UseTorchName)
 def use_torch_name(editor: Editor, change: UseTorchName) -> None:
-    own = [item for item in change.reference.imports if syntax.module_of(item.alias) is editor.module]
+    own = [item.statement for item in change.reference.imports if syntax.module_of(item.alias) is editor.module]
     if change.name == "FullyShardedDataParallel":
         editor.prefer(change.name, syntax.last_name(change.node))
 
     def spell(_: str) -> str:
-        names = [editor.name(change.name, item.statement if _keeps_its_place(editor, item) else None) for item in own]
+        places = [statement if keeps_its_place(editor, statement) else None for statement in own]
+        names = [editor.name(change.name, at) for at in places]
         return names[0] if names else editor.name(change.name)
 
     editor.rewrite(change.node, spell)
 
 
-def _keeps_its_place(editor: Editor, item: LegacyImport) -> bool:
-    """An import that is guarded, local, late or commented is replaced where it stands. Others are sorted in."""
-    statement = item.statement
-    lines = editor.module.lines[statement.lineno - 1 : syntax.end(statement)[0]]
-    has_heading = statement is not editor.module.tree.body[0] and editor.module.lines[statement.lineno - 2].startswith(
-        "#"
-    )
-    is_in_header = syntax.parent(statement) is editor.module.tree and syntax.end(statement) <= editor.header_end
-    return not is_in_header or has_heading or any("#" in line for line in lines)
+@rule(UseHelper)
+def use_helper(editor: Editor, change: UseHelper) -> None:
+    if change.name.isupper():  # A variable, which must be read afresh.
+        editor.helpers.add(change.name)
+        editor.rewrite(change.node, lambda _: f"{editor.name(WHOLE_MODULE)}.{change.name}")
+    else:
+        use_torch_name(editor, change)
 
 
 @rule(OldTorchName)
@@ -78,10 +78,6 @@ def rename_fallbacks(editor: Editor, changes: list[UseTorchName]) -> None:
         for binding in (binding for item in change.reference.imports for binding in item.fallbacks):
             keys.setdefault(binding.node, set()).add(change.name)
     for node, (key, *others) in keys.items():
-        if (
-            isinstance(node, ast.Name)
-            and syntax.module_of(node) is editor.module
-            and not others
-            and key not in editor.helpers
-        ):
+        is_imported = key in EMITTED or editor.surroundings.route
+        if isinstance(node, ast.Name) and syntax.module_of(node) is editor.module and not others and is_imported:
             editor.splice(*editor.module.span(node), editor.local_names[key])

@@ -7,11 +7,13 @@ from codemods.analysis.changes import Change
 from codemods.rules.editor import Editor
 
 _Change = TypeVar("_Change", bound=Change)
-RULES: dict[type[Change], Callable[[Editor, Any], None]] = {}
+_Rule = Callable[[Editor, _Change], None]
+RULES: dict[type[Change], _Rule[Any]] = {}
 
 
-def rule(kind: type[_Change]) -> Callable[[Callable[[Editor, _Change], None]], None]:
-    def register(function: Callable[[Editor, _Change], None]) -> None:
+def rule(kind: type[_Change]) -> Callable[[_Rule[_Change]], _Rule[_Change]]:
+    def register(function: _Rule[_Change]) -> _Rule[_Change]:
         RULES[kind] = function
+        return function
 
     return register

@@ -41,8 +41,9 @@ def assert_becomes(folder, before, after, target="fsdp2", **options):
     result = rewritten(folder, before, target, **options)
     assert result.text == clean(after)
     assert rewritten(folder, result.text, target, **options).text == result.text
-    halfway = rewritten(folder, before, "compat", **options).text
-    assert rewritten(folder, halfway, target, **options).text == result.text
+    if target == "compat" or "checkpoint_wrapper" not in before:  # fs_compat's checkpointing stays there.
+        halfway = rewritten(folder, before, "compat", **options).text
+        assert rewritten(folder, halfway, target, **options).text == result.text
     return result
 
 

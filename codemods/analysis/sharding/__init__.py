@@ -6,15 +6,15 @@ from codemods.analysis.models import Models
 from codemods.analysis.outcomes import Target
 from codemods.analysis.references import Reference
 from codemods.analysis.review import Remark, Review
-from codemods.analysis.sharding import advice, members, parameters, shape, state, wrapping
+from codemods.analysis.sharding import advice, members, parameters, recomputed, shape, state, wrapping
 from codemods.analysis.sharding.context import Context
 from codemods.analysis.sharding.options import Options
 from codemods.analysis.sharding.units import Units
 from codemods.analysis.sharding.unused import Unused
-from codemods.analysis.sharding.wrapping import NAMES
+from codemods.analysis.sharding.wrapping import NAMES, NO_CONTEXT
 from codemods.report.catalog import attention, held_back
 
-__all__ = ["NAMES", "ShardingReview", "review_sharding"]
+__all__ = ["NAMES", "NO_CONTEXT", "ShardingReview", "review_sharding"]
 
 
 @dataclasses.dataclass
@@ -23,7 +23,7 @@ class ShardingReview(Review):
     minimum_torch: tuple[int, int] = (2, 9)  # Before it, `fully_shard` sums gradients over gloo.
 
 
-def review_sharding(models: Models, references: list[Reference], target: Target) -> ShardingReview:
+def review_sharding(models: Models, references: list[Reference], target: Target, is_reentrant: bool) -> ShardingReview:
     review, units = ShardingReview(), Units(models)
     context = Context(units, Options(units, target, review), target, review)
     wrapping.review_contexts(context)
@@ -31,6 +31,8 @@ def review_sharding(models: Models, references: list[Reference], target: Target)
     members.review_members(context)
     state.review_optimizers(context)
     parameters.review_parameters(context)
+    if is_reentrant:
+        recomputed.review_checkpoints(context)
     advice.note_differences(context)
     review.mistakes += advice.mistakes(context)
 

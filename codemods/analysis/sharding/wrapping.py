@@ -3,7 +3,7 @@
 import ast
 
 from codemods.analysis import syntax
-from codemods.analysis.changes import AutoWrapCall, CastRootInputs, UseTorchName
+from codemods.analysis.changes import AutoWrapCall, CastRootInputs, UseHelper, UseTorchName
 from codemods.analysis.flow import library
 from codemods.analysis.flow.calls import parameters
 from codemods.analysis.flow.values import Func, Legacy, Made, Partial, layers, only
@@ -16,6 +16,7 @@ from codemods.report.catalog import held_back
 
 _DEFAULT_POLICY = "default_auto_wrap_policy"
 NAMES = {*library.SHARDING_CALLS, "enable_wrap", _DEFAULT_POLICY}
+NO_CONTEXT = "there is no `enable_wrap` among the files joined to this one"
 _SIZE_OPTIONS = {"min_num_params", "force_leaf_modules", "exclude_wrap_modules"}
 
 
@@ -23,7 +24,7 @@ def review_contexts(context: Context) -> None:
     units, review = context.units, context.review
     for site in units.sites if not units.contexts else ():
         if library.FSDP not in units.kind_of(site):
-            review.doubt(held_back.WRAP_CONTEXT, site, "there is no `enable_wrap` among the files joined to this one")
+            review.doubt(held_back.WRAP_CONTEXT, site, NO_CONTEXT)
     for call in units.contexts:
         entered = (context.flow.of(item.context_expr) for item in context.models.every(ast.withitem))
         if not any(made.trail[0] is call for values in entered for made in only(Made, values)):
@@ -58,7 +59,8 @@ def rename(context: Context, references: list[Reference], sharder: str) -> None:
         elif name == _DEFAULT_POLICY:
             name = "size_based_auto_wrap_policy"
             _review_default_policy(context, node)
-        context.review.changes.append(UseTorchName(node, reference, name))
+        use = UseHelper if name in ("shard", auto_wrap) else UseTorchName
+        context.review.changes.append(use(node, reference, name))
     direct = {reference.node for reference in references}
     for alias, values in context.flow.evaluated() if context.is_fsdp2 else ():
         if Legacy(library.FSDP) in values and alias not in direct and _is_used_as_class(context, alias):

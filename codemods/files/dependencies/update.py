@@ -19,6 +19,7 @@ from codemods.report.catalog import files as codes
 from codemods.report.findings import Finding, Location
 
 COMPAT_TORCH, COMPAT_PYTHON = (2, 8), (3, 10)
+_INSTALL_LINE = r"\b(pip3?|conda|mamba|poetry|uv)\b.*\b(install|add)\b.*(?<![\w\[.-])fairscale\b"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +70,8 @@ def update_dependencies(
             Finding(codes.STILL_INSTALLED, place, message) for place in found.installs if place.path in requested
         ]
         findings += [about_file(codes.STALE_DEPENDENCY, path, "this lock file lists fairscale") for path in found.locks]
+        for place, _ in search(selection.documents if rewritten else [], ["fairscale"], _INSTALL_LINE):
+            findings.append(Finding(codes.INSTALL_LINE_IN_DOCS, place, "this tells readers to install fairscale"))
     if rewritten and not needs.compat:
         unused = [manifest.locate(entry) for manifest in manifests for entry in manifest.named("fs-compat")]
         findings += [Finding(codes.STALE_DEPENDENCY, place, "no code imports fs_compat now") for place in unused]

@@ -71,6 +71,15 @@ NEVER_TRAINED = Kind(
     "FSDP(nn.Sequential(checkpoint_wrapper(stem), head))  # stem never trained",
     "fully_shard(nn.Sequential(checkpoint_wrapper(stem), head))  # stem trains",
 )
+MODULE_NOT_PACKAGED = Kind(
+    "FS408",
+    "helper-module-not-packaged",
+    Severity.ACTION,
+    "The project lists its top-level modules one by one, so an install would lack the new module of helpers.",
+    "Add the module to the list.",
+    'py_modules=["model", "train"]',
+    'py_modules=["model", "train", "_torch_helpers"]',
+)
 SEED_BY_RANK = Kind(
     "FS451",
     "seed-differs-by-rank",
@@ -128,4 +137,65 @@ NEEDS_NEWER_TORCH = Kind(
     "Use torch 2.13 or later, or --target fsdp1.",
     "model = FSDP(net)",
     "fully_shard(net).set_reduce_scatter_unused_params(True)",
+)
+HELPER_MODULE = Kind(
+    "FS457",
+    "helper-module",
+    Severity.NOTE,
+    "Where torch has no single call with fairscale's meaning, a package gets one module of helpers on plain torch. "
+    "It holds only what the package uses.",
+    "Commit it with the rest.",
+    "from fairscale.nn import checkpoint_wrapper",
+    "from ._torch_helpers import checkpoint_wrapper",
+)
+CHECKPOINT_FAULTS_MENDED = Kind(
+    "FS458",
+    "checkpoint-faults-mended",
+    Severity.NOTE,
+    "The helper has fairscale's meaning, without four of its faults. A deep copy ran the original's weights. bfloat16 "
+    "autocast was recomputed in float16. BatchNorm's statistics stood still where no gradient was needed. A block in a "
+    "flattened unit never trained if its inputs needed no gradient.",
+    "Results change only if a checkpointed module is deep-copied, runs under bfloat16 or CPU autocast, runs BatchNorm "
+    "in training mode without gradients, or never trained. `fs-migrate verify` shows whether any of these happens.",
+    "average = AveragedModel(model)  # ran the weights of `model`",
+    "average = AveragedModel(model)  # runs its own",
+)
+MAY_COPY_CHECKPOINT = Kind(
+    "FS459",
+    "may-copy-checkpointed-module",
+    Severity.NOTE,
+    "This copy is made in code that imports a checkpointed module. On fairscale, a deep copy of one went on running "
+    "the original's weights. It now runs its own.",
+    "If it copies such a module, expect other results: a moving average or a momentum encoder now takes effect.",
+    "self.encoder_m = deepcopy(self.encoder)  # ran the weights of `encoder`",
+    "self.encoder_m = deepcopy(self.encoder)  # runs its own",
+)
+CHECKPOINT_ON_COMPAT = Kind(
+    "FS460",
+    "checkpointing-from-fs-compat",
+    Severity.NOTE,
+    "fs_compat's checkpointing is non-reentrant. The helper on plain torch is reentrant, as fairscale's was, so it "
+    "could change what this code does.",
+    "To go to plain torch, import it from fairscale again and rerun fs-migrate. Check that with verify --against.",
+    "from fs_compat.nn import checkpoint_wrapper",
+    "from fairscale.nn import checkpoint_wrapper",
+)
+INITIALIZED_ELSEWHERE = Kind(
+    "FS461",
+    "model-parallel-initialized-elsewhere",
+    Severity.NOTE,
+    "The helpers keep their own model-parallel groups. This code does not create them, so its callers did, through "
+    "fairscale. With a process group, the layers raise until the helpers' groups exist.",
+    "Import `initialize_model_parallel` from the helpers wherever it is called.",
+    "from fairscale.nn.model_parallel import initialize_model_parallel",
+    "from llama._torch_helpers import initialize_model_parallel",
+)
+FAIRSCALE_ADVISED = Kind(
+    "FS462",
+    "text-asks-for-fairscale",
+    Severity.NOTE,
+    "This message tells users to install fairscale, but the import that it guards is now one of fs_compat.",
+    "Name fs-compat in the message.",
+    'raise ImportError("Please install fairscale")',
+    'raise ImportError("Please install fs-compat")',
 )

@@ -239,3 +239,12 @@ KEPT_FOR_SUBMODULE = Kind(
     "only if it is named, so the dependency stays.",
     "Run again once it is checked out. To migrate it too, name it: `fs-migrate . path/to/submodule`.",
 )
+INSTALL_LINE_IN_DOCS = Kind(
+    "FS040",
+    "docs-install-fairscale",
+    Severity.NOTE,
+    "The project's documentation still has its readers install fairscale, which the code has stopped needing.",
+    "Take fairscale out of the line. If the code now imports fs_compat, name fs-compat there.",
+    "pip install torch fairscale",
+    "pip install torch",
+)

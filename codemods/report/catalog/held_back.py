@@ -78,6 +78,15 @@ TOO_LARGE = _held(
     "fs-migrate monorepo/",
     "fs-migrate verify --against HEAD monorepo/ -- train.py",
 )
+NO_COMMON_PACKAGE = _held(
+    "FS209",
+    "no-common-package",
+    "These helpers keep state, so all files must import one copy of them. Nothing in the files' own imports shows a "
+    "folder that all of them can import from.",
+    "put the files into one package, or import that package in each of them.",
+    "sys.path.append(os.environ['MODELS'])\nmodel = import_module('transformer')",
+    "from models import transformer",
+)
 WRAP_CONTEXT = _held(
     "FS301",
     "wrap-context",
@@ -157,4 +166,13 @@ OPTIMIZER_STATE = _held(
     "only save and load its `state_dict()`, on every rank, where the model is at hand.",
     'steps = optimizer.state_dict()["state"][0]["step"]',
     "torch.save(optimizer.state_dict(), path)",
+)
+CHECKPOINT_IN_UNIT = _held(
+    "FS310",
+    "checkpoint-and-unit",
+    "fairscale's checkpoint runs a backward pass of its own. FSDP1 raises if that covers only some of a unit's "
+    "weights, or if the unit runs twice in a step. `fully_shard` loses gradients if a unit inside a checkpoint does.",
+    "shard what you checkpoint, with no other unit inside, and use --target fsdp2.",
+    "block = checkpoint_wrapper(nn.Sequential(FSDP(attention), mlp))",
+    "block = FSDP(checkpoint_wrapper(nn.Sequential(attention, mlp)))",
 )

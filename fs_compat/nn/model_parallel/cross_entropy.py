@@ -59,6 +59,4 @@ def vocab_parallel_cross_entropy(
     rows = vocab_parallel_logits.shape[:-1].numel()
     if target.numel() != rows:
         raise ValueError(f"Got {target.numel()} targets for {rows} rows.")
-    function: Any = _CrossEntropy
-    loss: torch.Tensor = function.apply(vocab_parallel_logits, target)
-    return loss
+    return _CrossEntropy.apply(vocab_parallel_logits, target)  # type: ignore

@@ -151,6 +151,8 @@ class ParallelEmbedding(nn.Module):
 
 
 class _ParallelLinear(nn.Module):
+    """What the column and the row layer share."""
+
     in_features: int
     out_features: int
     bias: nn.Parameter | None

@@ -61,9 +61,7 @@ def _collect(input_: torch.Tensor, *steps: Any) -> torch.Tensor:
     """`steps` are what happens in the forward and in the backward pass."""
     if get_model_parallel_world_size() == 1:
         return input_
-    function: Any = _Collective
-    output: torch.Tensor = function.apply(input_, *steps)
-    return output
+    return _Collective.apply(input_, *steps)  # type: ignore
 
 
 def copy_to_model_parallel_region(input_: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,40 @@
+"""Which folders get a module of helpers: as few as all the files that need one can reach."""
+
+import collections
+import dataclasses
+from pathlib import Path
+
+from codemods.analysis.project import Project
+from codemods.analysis.routes import Route, Routes
+from codemods.analysis.syntax import Module
+
+Clients = list[Module]  # Files that must share one module, since its helpers keep state.
+
+
+@dataclasses.dataclass(eq=False)
+class Home:
+    folder: Path
+    routes: dict[Module, Route] = dataclasses.field(default_factory=dict)
+
+
+def folders_for(project: Project, clients: Clients) -> list[Path]:
+    """Those that every client can import from."""
+    routes = [Routes(project, module) for module in clients]
+    above = {folder for module in clients for folder in module.path.parents if folder.is_relative_to(project.root)}
+    return [folder for folder in sorted(above) if all(each.to(folder) for each in routes)]
+
+
+def choose_homes(project: Project, everyone: list[Clients]) -> list[Home]:
+    waiting = [(clients, folders_for(project, clients)) for clients in everyone]
+    homes = []
+    while waiting:
+        votes = collections.Counter(folder for _, folders in waiting for folder in folders)
+        home = Home(max(votes, key=lambda folder: (votes[folder], len(folder.parts))))
+        for clients, folders in waiting:
+            for module in clients if home.folder in folders else ():
+                route = Routes(project, module).to(home.folder)
+                assert route is not None
+                home.routes[module] = route
+        homes.append(home)
+        waiting = [(clients, folders) for clients, folders in waiting if home.folder not in folders]
+    return homes

@@ -1,0 +1,95 @@
+"""Imports of fairscale that nothing uses. They are removed, and hold nothing back."""
+
+import ast
+import re
+
+from codemods.analysis import syntax
+from codemods.analysis.project import Project
+from codemods.analysis.references import LegacyImport, legacy_import
+from codemods.analysis.syntax import Module
+from fs_compat._tables import names
+
+# A default install of fairscale lacks its fused optimizer, so importing these may have failed.
+_MAY_HAVE_FAILED = ("optim.adam", "optim.Adam", "optim.Precision")
+
+
+def is_unused(project: Project, item: LegacyImport) -> bool:
+    if item.uses or item.relays or is_offered(project, item):
+        return False
+    if item.binds_library and any(other.uses for other in _siblings(item)):
+        return False  # `import fairscale.a` and `import fairscale.b` bind one name.
+    if item.is_star and item.symbol is None:
+        return False  # Its names are not known, so neither are their uses.
+    if is_probe(item) and not _surely_succeeded(item):
+        return False
+    return not _may_be_looked_up(project, item)
+
+
+def is_probe(item: LegacyImport) -> bool:
+    """Whether the program goes another way if this import fails."""
+    for guard in attempts_round(item.alias):
+        handled = [statement for handler in guard.handlers for statement in handler.body]
+        for statement in [*guard.body, *handled, *guard.orelse]:
+            if not isinstance(statement, ast.Pass) and statement is not item.statement:
+                return True
+    return False
+
+
+def attempts_round(node: ast.AST) -> list[ast.Try]:
+    """The `try` statements that would handle this import's failure."""
+    return [above for child, above in syntax.steps_up(node) if isinstance(above, ast.Try) and child in above.body]
+
+
+def is_offered(project: Project, item: LegacyImport) -> bool:
+    """Whether the name seems meant for other projects to import."""
+    module = syntax.module_of(item.alias)
+    if not item.is_global or item.binds_library:
+        return False
+    if item.alias.asname == item.alias.name or exports_named(module, syntax.bound_name(item.alias)):
+        return True
+    only_imports = all(isinstance(each, syntax.Import | ast.Expr) for each in module.tree.body)
+    is_facade = only_imports and not module.all(ast.Call) and project.is_package(module.path.parent)
+    return module.path.stem == "__init__" or is_facade
+
+
+def exports_named(module: Module, name: str) -> list[ast.Constant]:
+    """The name's entries in `__all__`."""
+    lists = (syntax.statement_of(binding.node) for binding in module.scope.bindings.get("__all__", []))
+    return [node for each in lists for node in ast.walk(each) if isinstance(node, ast.Constant) and node.value == name]
+
+
+def _siblings(item: LegacyImport) -> list[LegacyImport]:
+    binders = syntax.module_of(item.alias).binders[item.library]
+    return [other for other in map(legacy_import, binders) if other]
+
+
+def _surely_succeeded(item: LegacyImport) -> bool:
+    if item.symbol:
+        return True
+    return names.replacement_for(item.path) is not None and not item.path.startswith(_MAY_HAVE_FAILED)
+
+
+def _may_be_looked_up(project: Project, item: LegacyImport) -> bool:
+    """By `eval`, a quoted annotation or a string such as "models.vit.Pipe", or in a file that cannot be read."""
+    home, name = syntax.module_of(item.alias), syntax.bound_name(item.alias)
+    if item.binds_library:
+        return False
+    if home.reads.keys() & {"eval", "exec", "globals"}:
+        return True
+    if item.is_star:
+        return False
+    word = re.compile(rf"\b{re.escape(name)}\b")
+    for node in home.all(ast.Constant):
+        if isinstance(node.value, str) and word.search(node.value) and syntax.is_annotation(node):
+            return True
+    if not item.is_global:
+        return False
+    importers = project.importers[home.path]
+    if project.mentioning([name], importers & project.failures.keys()):
+        return True
+    for module in project.load_all(project.loaded):
+        spellings = {f"{home.path.stem}.{name}", *([name] if module.path in importers else [])}
+        for node in module.all(ast.Constant):
+            if isinstance(node.value, str) and ".".join(node.value.split(".")[-2:]) in spellings:
+                return True
+    return False
