@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from codemods.analysis import old_torch, references, strings, syntax, unused_imports
+from codemods.analysis import old_torch, references, strings, syntax, to_helpers, unused_imports
 from codemods.analysis.changes import Change
 from codemods.analysis.decision import Decision
 from codemods.analysis.homes import Home, choose_homes
@@ -91,13 +91,32 @@ def _groups(project: Project, modules: list[syntax.Module], target: Target) -> l
     if target is Target.COMPAT and not Staying(whole := usage_in(project.paths)).features:
         return [whole]  # Everything moves, so there is no need to tell the groups apart.
     usages = [usage_in(paths) for paths in project.components(seeds)]
-    # A `wrap` with no `enable_wrap` in sight may be loaded by name from any group that has one.
-    halves = {usage: {"wrap", "enable_wrap"} & {p.symbol.name for p in usage.places if p.symbol} for usage in usages}
-    linked = [usage for usage in usages if halves[usage]]
-    if {"wrap"} in halves.values() and any(Feature.SHARDING in Staying(usage).features for usage in linked):
-        joined = usage_in([path for usage in linked for path in usage.paths])
-        return [joined, *(usage for usage in usages if usage not in linked)]
+    links = [_halves_of_wrapping] + ([] if target is Target.COMPAT else [_sharing_flags, _sharing_groups])
+    for link in links:
+        if len(linked := link(usages)) > 1:
+            joined = usage_in([path for usage in linked for path in usage.paths])
+            usages = [joined, *(usage for usage in usages if usage not in linked)]
     return usages
+
+
+def _halves_of_wrapping(usages: list[Usage]) -> list[Usage]:
+    """A `wrap` with no `enable_wrap` in sight may be loaded by name from any group that has one."""
+    halves = {usage: {"wrap", "enable_wrap"} & usage.names(Feature.SHARDING) for usage in usages}
+    linked = [usage for usage in usages if halves[usage]]
+    is_pinned = any(Feature.SHARDING in Staying(usage).features for usage in linked)
+    return linked if {"wrap"} in halves.values() and is_pinned else []
+
+
+def _sharing_flags(usages: list[Usage]) -> list[Usage]:
+    """Any checkpoint may run the code that asks `is_recomputing()`, so all need one copy of the helpers."""
+    linked = [usage for usage in usages if usage.names(Feature.CHECKPOINTING)]
+    return linked if any(usage.names(Feature.CHECKPOINTING) != {"checkpoint_wrapper"} for usage in linked) else []
+
+
+def _sharing_groups(usages: list[Usage]) -> list[Usage]:
+    """So do the code that creates the model-parallel groups and the layers that it loads by name."""
+    linked = [usage for usage in usages if usage.names(Feature.MODEL_PARALLEL)]
+    return linked if not all(map(to_helpers.is_whole_program, linked)) else []
 
 
 def _record(usage: Usage, decision: Decision, analysis: Analysis) -> None:

@@ -15,6 +15,7 @@ from codemods.report.catalog import attention, held_back
 from codemods.report.findings import Finding
 from fs_compat._tables.names import Feature
 
+_SHARDED = [Feature.SHARDING, Feature.SHARDED_OPTIMIZER]
 _OLDEST_TORCH_FOR_HELPERS = (1, 12)
 
 
@@ -47,7 +48,7 @@ class Decision:
         for feature in to_helpers.FEATURES:
             if feature in free:
                 self._review_for_helpers(feature)
-        if sharded := [f for f in free if f in (Feature.SHARDING, Feature.SHARDED_OPTIMIZER)]:
+        if sharded := [f for f in free if f in _SHARDED]:
             from codemods.analysis.plain_torch import PlainTorch  # Most of the analysis, and slow to import.
 
             is_reentrant = Feature.CHECKPOINTING in self._on_torch

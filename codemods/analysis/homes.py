@@ -18,10 +18,17 @@ class Home:
 
 
 def folders_for(project: Project, clients: Clients) -> list[Path]:
-    """Those that every client can import from."""
-    routes = [Routes(project, module) for module in clients]
+    """Those that every client can import from, under one name: a module with two names is loaded twice."""
+    everyone = [Routes(project, module) for module in clients]
     above = {folder for module in clients for folder in module.path.parents if folder.is_relative_to(project.root)}
-    return [folder for folder in sorted(above) if all(each.to(folder) for each in routes)]
+    folders = []
+    for folder in sorted(above):
+        routes = [route for each in everyone if (route := each.to(folder))]
+        packages = {route.package for route in routes if not route.may_be_script}
+        absolute = {package for package in packages if not package.startswith(".")}
+        if len(routes) == len(clients) and len(packages if "" in packages else absolute) <= 1:
+            folders.append(folder)
+    return folders
 
 
 def choose_homes(project: Project, everyone: list[Clients]) -> list[Home]:

@@ -69,6 +69,9 @@ class Moves:
         """With nothing else in the group, `import fairscale` may ask on behalf of a library that uses it."""
         if not unused_imports.is_probe(item) or self._for_probes is TORCH:
             return False
+        neighbours = unused_imports.imports_in(unused_imports.attempts_round(item.alias)[0])
+        if any(each in self._usage.imports and self._destination(each) is self._for_probes for each in neighbours):
+            return False  # That one asks the same question.
         if item.symbol is None:
             return self._for_probes is FAIRSCALE
         return bool(reached) or not item.symbol.name

@@ -12,7 +12,7 @@ from codemods.analysis import syntax
 from codemods.analysis.syntax import Binding, Module
 from codemods.files.notebook import MAX_NOTEBOOK_BYTES
 from codemods.files.selection import Selection
-from codemods.files.source import SourceError, read_source
+from codemods.files.source import SourceError, mentions, read_source
 from codemods.files.text import MAX_FILE_BYTES, read_bytes
 from codemods.report.findings import Finding
 
@@ -32,6 +32,7 @@ class Project:
         self.failures: dict[Path, Finding] = {}
         self._progress = progress
         self._modules: dict[Path, Module] = {}
+        self._holding: dict[str, list[Path]] = {}
         self._resolved: dict[tuple[str, str, int], list[Path]] = {}
         self._by_stem = {str(path).removesuffix(".py").removesuffix("/__init__"): path for path in self.paths}
 
@@ -67,6 +68,12 @@ class Project:
             if self._progress and among is None:
                 self._progress(done, len(paths))
         return found
+
+    def all_mentioning(self, text: str) -> list[Path]:
+        """The files that hold a piece of text, looked for once."""
+        if text not in self._holding:
+            self._holding[text] = [path for path in self.paths if mentions(path, [text])]
+        return self._holding[text]
 
     def resolve(self, importer: Path, name: str, level: int = 0) -> list[Path]:
         """The project's files that an import of `name` in `importer` can mean."""

@@ -25,9 +25,12 @@ class Routes:
         self._folder = module.path.parent
         self._own_level = max((statement.level for statement in module.all(ast.ImportFrom)), default=0)
         self._is_script = not self._own_level and _may_run_alone(project, module)
+        attributes = (node for node in module.all(ast.Attribute) if node.attr == "path")
+        self._changes_path = any(syntax.qualified_name(node) == "sys.path" for node in attributes)
         self.packages = self._packages_above()  # Innermost first.
         self._imported: dict[Path, bool] = {}  # Top-level package or module -> whether it needs a changed sys.path.
-        for statement in [*module.all(ast.Import), *module.all(ast.ImportFrom)]:
+        statements: list[syntax.Import] = [*module.all(ast.Import), *module.all(ast.ImportFrom)]
+        for statement in statements:
             self._note_import(statement)
 
     def to(self, folder: Path) -> Route | None:
@@ -36,8 +39,9 @@ class Routes:
         if relative and self._own_level:
             return relative
         for top, follows_path_change in self._imported.items():
-            if folder.is_relative_to(top):
-                return Route(".".join(folder.relative_to(top.parent).parts), follows_path_change=follows_path_change)
+            parts = folder.relative_to(top.parent).parts if folder.is_relative_to(top) else ()
+            if parts and all(map(str.isidentifier, parts)):
+                return Route(".".join(parts), follows_path_change=follows_path_change)
         if relative and not self._is_script:
             return relative
         for top, follows_path_change in self._imported.items():
@@ -45,7 +49,9 @@ class Routes:
             if top.parent == folder and not top.is_dir():
                 return Route("", follows_path_change=follows_path_change)
         if folder != self._folder:
-            return None
+            is_beside = folder.parent == self._folder == self._project.root and self._project.is_package(folder)
+            is_found = self._is_script and not self._changes_path and folder.name.isidentifier()
+            return Route(folder.name) if is_beside and is_found else None
         if not self.packages and (folder == self._project.root or self._module.source.notebook):
             return Route("")
         if not self.packages and self._module.path.with_suffix("") in self._project.top_level:
@@ -84,7 +90,7 @@ class Routes:
 
     def _may_follow_path_change(self, statement: ast.stmt) -> bool:
         """Whether it may work only later than one of the imports that are to be replaced."""
-        if not any(syntax.qualified_name(node) == "sys.path" for node in self._module.all(ast.Attribute)):
+        if not self._changes_path:
             return False
         is_at_top = syntax.parent(statement) is self._module.tree
         for item in legacy_imports(self._module):

@@ -75,8 +75,8 @@ class ToHelpers:
             self._review_state(review)
         if self._feature is Feature.CHECKPOINTING:
             checkpointing.review_checkpointing(self._usage, self.imports, self._references, review)
-        elif not any("initialize_model_parallel" in self._names_through(item) for item in self.imports):
-            message = "whoever uses this code must now call the helpers' `initialize_model_parallel`"
+        elif not is_whole_program(self._usage):
+            message = "the rest of the model-parallel code is outside the project, and must use these helpers too"
             review.note(attention.INITIALIZED_ELSEWHERE, self.imports[0].alias, message)
         return review
 
@@ -132,6 +132,13 @@ class ToHelpers:
         if not all(legacy_import(alias) in leaving for alias in aliases):
             return False
         return all(any(syntax.contains(each, fallback.node) for each in guard.handlers) for fallback in item.fallbacks)
+
+
+def is_whole_program(usage: Usage) -> bool:
+    """Whether the group both sets up the model-parallel groups and has layers or mappings that use them."""
+    used = usage.names(Feature.MODEL_PARALLEL)
+    sets_up = "initialize_model_parallel" in used or any(map(str.isupper, used))
+    return sets_up and bool(used - names.names_in("nn.model_parallel.initialize").keys())
 
 
 def is_lone_script(usage: Usage, uses: list[ast.AST]) -> bool:

@@ -20,19 +20,27 @@ def is_unused(project: Project, item: LegacyImport) -> bool:
         return False  # `import fairscale.a` and `import fairscale.b` bind one name.
     if item.is_star and item.symbol is None:
         return False  # Its names are not known, so neither are their uses.
-    if is_probe(item) and not _surely_succeeded(item):
+    cuts_off_others = any(len(attempt.body) > 1 for attempt in attempts_round(item.alias))
+    if not _surely_succeeded(item) and (is_probe(item) or cuts_off_others):
         return False
     return not _may_be_looked_up(project, item)
 
 
 def is_probe(item: LegacyImport) -> bool:
     """Whether the program goes another way if this import fails."""
-    for guard in attempts_round(item.alias):
-        handled = [statement for handler in guard.handlers for statement in handler.body]
-        for statement in [*guard.body, *handled, *guard.orelse]:
-            if not isinstance(statement, ast.Pass) and statement is not item.statement:
+    for attempt in attempts_round(item.alias):
+        imported = {syntax.bound_name(each.alias) for each in imports_in(attempt)}
+        handled = [statement for handler in attempt.handlers for statement in handler.body]
+        for statement in [*attempt.body, *handled, *attempt.orelse]:
+            is_legacy = isinstance(statement, syntax.Import) and all(map(legacy_import, statement.names))
+            is_fallback = isinstance(statement, ast.Assign) and set(map(syntax.dotted, statement.targets)) <= imported
+            if not (is_legacy or is_fallback or isinstance(statement, ast.Pass)):
                 return True
     return False
+
+
+def imports_in(attempt: ast.Try) -> list[LegacyImport]:
+    return [item for statement in attempt.body for item in map(legacy_import, ast.walk(statement)) if item]
 
 
 def attempts_round(node: ast.AST) -> list[ast.Try]:
@@ -48,8 +56,8 @@ def is_offered(project: Project, item: LegacyImport) -> bool:
     if item.alias.asname == item.alias.name or exports_named(module, syntax.bound_name(item.alias)):
         return True
     only_imports = all(isinstance(each, syntax.Import | ast.Expr) for each in module.tree.body)
-    is_facade = only_imports and not module.all(ast.Call) and project.is_package(module.path.parent)
-    return module.path.stem == "__init__" or is_facade
+    is_library = project.is_package(module.path.parent) or all(map(legacy_import, module.all(ast.alias)))
+    return module.path.stem == "__init__" or (only_imports and is_library and not module.all(ast.Call))
 
 
 def exports_named(module: Module, name: str) -> list[ast.Constant]:
@@ -87,9 +95,10 @@ def _may_be_looked_up(project: Project, item: LegacyImport) -> bool:
     importers = project.importers[home.path]
     if project.mentioning([name], importers & project.failures.keys()):
         return True
-    for module in project.load_all(project.loaded):
-        spellings = {f"{home.path.stem}.{name}", *([name] if module.path in importers else [])}
-        for node in module.all(ast.Constant):
-            if isinstance(node.value, str) and ".".join(node.value.split(".")[-2:]) in spellings:
-                return True
-    return False
+    if any(
+        node.value == name
+        for module in project.load_all(importers & project.loaded)
+        for node in module.all(ast.Constant)
+    ):
+        return True
+    return bool(project.mentioning([f"{home.path.stem}.{name}"], project.all_mentioning(f".{name}")))

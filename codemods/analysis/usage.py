@@ -53,6 +53,9 @@ class Usage:
                 feature = Feature.HELPERS if mention.use is Use.VERSION else mention.feature
                 yield Place(mention.node, mention.path, mention.symbol, feature, mention.library == "fairscale")
 
+    def names(self, feature: Feature) -> set[str]:
+        return {place.symbol.name for place in self.places if place.symbol and place.feature is feature}
+
     @functools.cached_property
     def features(self) -> list[Feature]:
         used = {place.feature for place in self.places if place.symbol}

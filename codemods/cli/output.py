@@ -141,7 +141,6 @@ def print_json(run: Run, stream: TextIO) -> None:
                 "source": finding.location.source_line,
                 "message": finding.message,
                 "advice": finding.kind.advice,
-                "holds_back": finding.holds_back or None,
             }
             for finding in run.findings
         ],

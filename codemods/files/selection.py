@@ -138,7 +138,7 @@ def _refuse(path: Path, project: Path, excludes: Sequence[Patterns], found: Foun
 
 def _add_named(path: Path, found: Found) -> bool:
     role = roles.role_of(str(path), path.name, named=True)
-    if role is None:
+    if role is None or role is Role.DOCUMENT:
         found.skip(str(path), "neither Python nor a dependency file")
         return False
     found.roles[str(path)] = role

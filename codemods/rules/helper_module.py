@@ -70,4 +70,5 @@ def _text(wanted: set[str]) -> str:
     for (_, module), lines in import_statements(imports):
         sections[module.partition(".")[0] in sys.stdlib_module_names] += lines
     paragraphs = [_HEAD, "from __future__ import annotations", *map("\n".join, sections.values())]
-    return "\n\n".join(filter(None, paragraphs)) + "\n\n\n" + code + "\n"
+    gap = "\n\n\n" if code.startswith(("def ", "class ", "@")) else "\n\n"
+    return "\n\n".join(filter(None, paragraphs)) + gap + code + "\n"

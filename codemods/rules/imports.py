@@ -8,6 +8,7 @@ from itertools import takewhile
 
 from codemods.analysis import syntax
 from codemods.analysis.changes import LocalImports, MoveImport, RedirectImport
+from codemods.analysis.references import legacy_import
 from codemods.rules import blocks, header
 from codemods.rules.editor import Editor
 from codemods.rules.emitted import NewImport
@@ -47,7 +48,14 @@ def redirect_import(editor: Editor, change: RedirectImport) -> None:
     assert route is not None
     must_move = route.follows_path_change
     stays = not must_move and (keeps_its_place(editor, statement) or not _is_order_free(editor, local))
+    if isinstance(syntax.parent(statement), ast.Try):  # Ahead of any import that can still fail.
+        block = syntax.block_of(statement)
+        statement = list(takewhile(_is_legacy_import, block[block.index(statement) :: -1]))[-1]
     editor.redirect(change.helper, local, statement if stays else None)
+
+
+def _is_legacy_import(statement: ast.stmt) -> bool:
+    return isinstance(statement, syntax.Import) and any(map(legacy_import, statement.names))
 
 
 def keeps_its_place(editor: Editor, statement: ast.stmt) -> bool:
@@ -138,7 +146,8 @@ def _replacements(editor: Editor, statement: ast.stmt, moves: dict[ast.AST, Move
             text = _restricted(editor, statement, spellings, elsewhere=list(kept))
             lines.append(text.replace("fairscale", "fs_compat", 1))
     comments = [] if lines else re.findall(r"#.*", syntax.text_of(statement))
-    lines += header.import_lines(editor, editor.imports.get(statement, ()))
+    added = header.import_lines(editor, editor.imports.get(statement, ()))
+    lines = added + lines if isinstance(syntax.parent(statement), ast.Try) else lines + added
     if comments:
         lines = [*comments, *(lines or ["pass"] * (syntax.parent(statement) is not editor.module.tree))]
     return lines

@@ -23,10 +23,13 @@ def meaning(data):
         for field in ("body", "orelse", "finalbody"):
             if isinstance(block := getattr(node, field, None), list):
                 runs = itertools.groupby(block, lambda statement: isinstance(statement, ast.Import | ast.ImportFrom))
-                block[:] = [
-                    each for is_import, run in runs for each in (sorted(run, key=ast.dump) if is_import else run)
-                ]
-    return ast.unparse(tree)
+                block[:] = [each for is_import, run in runs for each in (one_by_one(run) if is_import else run)]
+    return [line.strip() for line in ast.unparse(tree).splitlines()]  # A helper's docstring follows the indentation.
+
+
+def one_by_one(imports):
+    singles = [type(each)(**{**vars(each), "names": [alias]}) for each in imports for alias in each.names]
+    return sorted(singles, key=ast.dump)
 
 
 def migrated(root, files, target):

@@ -12,6 +12,7 @@ COMMANDS = {
     "nested_wrap.py": ["nested_wrap.py"],
     "fastformer": ["-m", "fastformer.train"],
     "fastformer_helpers": ["fastformer_helpers/pretrain.py"],
+    "fastformer_research": ["fastformer_research/run.py"],
     "tango_style": ["tango_style/finetune.py"],
     "flava_style.py": ["flava_style.py"],
     "blip_style": ["blip_style/distill.py"],

@@ -12,6 +12,10 @@ from tests.examples.conftest import COMMANDS, LEGACY_EXAMPLES
 from tests.support.before_and_after import rewrite, sources
 
 TORCH_TARGETS = ["fsdp2", "fsdp1"]
+ON_COMPAT = {
+    "fastformer_helpers": ["fastformer_helpers/shard_helpers.py"],
+    "fastformer_research": ["fastformer_research/funnel/wrappers.py"],
+}
 
 
 def comments(source):
@@ -39,16 +43,24 @@ def test_compat_changes_the_imports_and_nothing_else(examples, name):
 @pytest.mark.parametrize("target", TORCH_TARGETS)
 @pytest.mark.parametrize("name", COMMANDS)
 class TestEveryExample:
-    def test_ends_on_plain_torch_but_for_the_dead_helper(self, examples, name, target):
-        assert examples.rewritten(name, target).libraries == ({"fs_compat"} if name == "fastformer_helpers" else set())
+    def test_ends_on_plain_torch_but_for_one_function(self, examples, name, target):
+        result = examples.rewritten(name, target)
+        on_compat = [path for path, source in sources(result.project).items() if "fs_compat" in source]
+        assert "fairscale" not in result.libraries
+        assert on_compat == ON_COMPAT.get(name, [])
 
     def test_a_second_run_changes_nothing(self, examples, tmp_path, name, target):
         once = examples.rewritten(name, target).project
         assert sources(rewrite(once, tmp_path / "twice", target).project) == sources(once)
 
-    def test_going_through_compat_ends_in_the_same_place(self, examples, tmp_path, name, target):
+    def test_going_through_compat_leaves_only_checkpointing_there(self, examples, tmp_path, name, target):
+        def others(result):
+            imports = re.findall(r"from fs_compat\S* import (.*)", "".join(sources(result.project).values()))
+            return set(re.findall(r"\w+", " ".join(imports))) - {"checkpoint_wrapper"}
+
         in_two_steps = rewrite(examples.rewritten(name, "compat").project, tmp_path / "second", target)
-        assert sources(in_two_steps.project) == sources(examples.rewritten(name, target).project)
+        assert others(in_two_steps) == others(examples.rewritten(name, target))
+        assert "FS460" in in_two_steps.report
 
     def test_comments_are_kept(self, examples, name, target):
         after = sources(examples.rewritten(name, target).project)
@@ -56,7 +68,7 @@ class TestEveryExample:
             assert set(comments(source)) <= set(comments(after[path]))
 
     def test_no_unused_import_undefined_name_or_long_line(self, examples, name, target):
-        rules = ["--isolated", "--no-cache", "--select", "F,E501", "--line-length", "120"]
+        rules = ["--isolated", "--no-cache", "--select", "F,E501", "--ignore", "F403,F405", "--line-length", "120"]
         command = [sys.executable, "-m", "ruff", "check", *rules, examples.rewritten(name, target).project]
         result = subprocess.run(command, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr

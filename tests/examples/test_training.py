@@ -10,7 +10,7 @@ from tests.support.equality import TOLERANCE
 
 TARGETS = ["compat", "fsdp2", "fsdp1"]
 FIRST = ["nested_wrap.py", "fastformer"]
-FURTHER = ["fastformer_helpers", "tango_style", "flava_style.py", "blip_style"]
+FURTHER = ["fastformer_helpers", "fastformer_research", "tango_style", "flava_style.py", "blip_style"]
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -1,6 +1,37 @@
-"""checkpoint_wrapper in every position: fairscale's changes the module in place, and torch's wraps it."""
+"""checkpoint_wrapper in every position: it ends on plain torch, and does what fairscale's did."""
+
+import textwrap
 
 from tests.support.legacy_programs import each, hazard, safe
+
+HOLDER = "def holder():\n    return FSDP(checkpoint_wrapper(nn.Sequential(mlp(), FSDP(mlp()))))\n\n"
+SECOND_RUNS = {
+    "listed twice": "block = holder()\nfit(FSDP(nn.Sequential(mlp(), block, block)))",
+    "multiplied": "fit(FSDP(nn.Sequential(mlp(), *[holder()] * 2)))",
+    "in a loop": """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.stem, self.block = mlp(), holder()
+
+            def forward(self, x):
+                x = self.stem(x)
+                for _ in range(2):
+                    x = self.block(x)
+                return x
+
+        fit(FSDP(Net()))
+        """,
+    "two views of a batch": """
+        model = FSDP(nn.Sequential(mlp(), holder()))
+        optimizer = sgd(model.parameters())
+        for step in range(3):
+            optimizer.zero_grad()
+            (model(batch(step)) - model(batch(9))).pow(2).mean().backward()
+            optimizer.step()
+        save(model)
+        """,
+}
 
 PROGRAMS = [
     safe(
@@ -37,7 +68,7 @@ PROGRAMS = [
         fit(build(True))
         """,
     ),
-    hazard(
+    safe(
         "through a partial and map",
         """
         recompute = partial(checkpoint_wrapper, offload_to_cpu=True)
@@ -57,7 +88,7 @@ PROGRAMS = [
         fit(FSDP(nn.Sequential(mlp(), checkpoint_wrapper(FSDP(mlp())), mlp())))
         """,
     ),
-    hazard(
+    safe(
         "the result is not used",
         """
         net = nn.Sequential(mlp(), mlp())
@@ -65,7 +96,7 @@ PROGRAMS = [
         fit(net)
         """,
     ),
-    hazard(
+    safe(
         "only a loop variable is rebound",
         """
         net = nn.Sequential(mlp(), mlp())
@@ -74,7 +105,7 @@ PROGRAMS = [
         fit(net)
         """,
     ),
-    hazard(
+    safe(
         "another reference is the one that is called",
         """
         block = mlp()
@@ -83,7 +114,7 @@ PROGRAMS = [
         fit(net)
         """,
     ),
-    hazard(
+    safe(
         "a helper whose result is dropped",
         """
         def recompute(module):
@@ -94,7 +125,7 @@ PROGRAMS = [
         fit(net)
         """,
     ),
-    hazard(
+    safe(
         "applied through apply",
         """
         net = nn.Sequential(mlp(), mlp())
@@ -102,13 +133,13 @@ PROGRAMS = [
         fit(net)
         """,
     ),
-    hazard(
+    safe(
         "applied twice",
         """
         fit(nn.Sequential(mlp(), checkpoint_wrapper(checkpoint_wrapper(mlp()))))
         """,
     ),
-    hazard(
+    safe(
         "parameter names",
         """
         net = nn.Sequential(checkpoint_wrapper(mlp()), mlp())
@@ -116,14 +147,14 @@ PROGRAMS = [
         fit(net)
         """,
     ),
-    hazard(
+    safe(
         "module names",
         """
         net = nn.Sequential(checkpoint_wrapper(mlp()), mlp())
         print([name for name, _ in net.named_modules()], len(list(net[0].children())))
         """,
     ),
-    hazard(
+    safe(
         "isinstance",
         """
         net = nn.Sequential(checkpoint_wrapper(nn.Linear(8, 8)), nn.Linear(8, 8))
@@ -133,7 +164,7 @@ PROGRAMS = [
         fit(net)
         """,
     ),
-    hazard(
+    safe(
         "an attribute is written",
         """
         net = nn.Sequential(mlp(), checkpoint_wrapper(nn.LeakyReLU()), mlp())
@@ -141,7 +172,7 @@ PROGRAMS = [
         fit(net)
         """,
     ),
-    hazard(
+    safe(
         "a submodule is replaced",
         """
         class Net(nn.Module):
@@ -164,14 +195,14 @@ PROGRAMS = [
         fit(nn.Sequential(block, nn.Linear(block.out_features, 2)))
         """,
     ),
-    hazard(
+    safe(
         "len and iteration",
         """
         block = checkpoint_wrapper(mlp())
         print(len(block), [type(layer).__name__ for layer in block])
         """,
     ),
-    hazard(
+    safe(
         "a keyword named debug",
         """
         class Block(nn.Linear):
@@ -194,7 +225,7 @@ PROGRAMS = [
         print(block.weight.grad.sum().item())
         """,
     ),
-    hazard(
+    safe(
         "forward called by name on a module changed in place",
         """
         block = mlp()
@@ -203,7 +234,7 @@ PROGRAMS = [
         print(block[0].weight.grad.sum().item())
         """,
     ),
-    hazard(
+    safe(
         "a pre-hook changes the input",
         """
         net = nn.Sequential(mlp(), mlp())
@@ -212,7 +243,7 @@ PROGRAMS = [
         fit(net)
         """,
     ),
-    hazard(
+    safe(
         "a hook counts forwards",
         """
         block, seen = mlp(), []
@@ -221,13 +252,13 @@ PROGRAMS = [
         print(len(seen))
         """,
     ),
-    hazard(
+    safe(
         "running statistics",
         """
         fit(nn.Sequential(mlp(), checkpoint_wrapper(nn.Sequential(nn.BatchNorm1d(8), mlp()))))
         """,
     ),
-    hazard(
+    safe(
         "running statistics in a class from another file",
         """
         from blocks import Block
@@ -239,7 +270,7 @@ PROGRAMS = [
                 super().__init__(norm(8), mlp())
         """,
     ),
-    hazard(
+    safe(
         "running statistics chosen by name",
         """
         norm = getattr(nn, "Batch" + "Norm1d")
@@ -252,7 +283,7 @@ PROGRAMS = [
         fit(nn.Sequential(mlp(), nn.BatchNorm1d(8), checkpoint_wrapper(nn.Sequential(nn.LayerNorm(8), mlp()))))
         """,
     ),
-    hazard(
+    safe(
         "a counter that ends the forward",
         """
         class Block(nn.Linear):
@@ -274,7 +305,7 @@ PROGRAMS = [
         fit(nn.Sequential(mlp(), checkpoint_wrapper(nn.Sequential(nn.Dropout(0.5), mlp()))))
         """,
     ),
-    hazard(
+    safe(
         "a table cached by the first forward",
         """
         class Block(nn.Linear):
@@ -288,7 +319,7 @@ PROGRAMS = [
         fit(nn.Sequential(mlp(), checkpoint_wrapper(Block(8, 8))))
         """,
     ),
-    hazard(
+    safe(
         "checkpointing is switched off for a while",
         """
         from fairscale.nn.checkpoint.checkpoint_activations import disable_checkpointing
@@ -297,7 +328,7 @@ PROGRAMS = [
             fit(nn.Sequential(mlp(), checkpoint_wrapper(mlp())))
         """,
     ),
-    hazard(
+    safe(
         "the forward asks whether it is a recomputation",
         """
         from fairscale.nn.checkpoint.checkpoint_activations import is_recomputing
@@ -317,6 +348,76 @@ PROGRAMS = [
         net.load_state_dict(nn.Sequential(mlp(), mlp()).state_dict())
         fit(net)
         """,
+    ),
+    safe(
+        "an unused second output",
+        """
+        class Block(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.main, self.side = mlp(), mlp()
+
+            def forward(self, x):
+                return self.main(x), self.side(x)
+
+        class Net(nn.Sequential):
+            def forward(self, x):
+                return self[0](x)[0]
+
+        fit(Net(checkpoint_wrapper(Block())))
+        """,
+    ),
+    safe(
+        "running statistics in a block that is used twice",
+        """
+        block = checkpoint_wrapper(nn.Sequential(nn.BatchNorm1d(8), mlp()))
+        fit(nn.Sequential(mlp(), block, block))
+        """,
+    ),
+    safe(
+        "the output is also stored on the module",
+        """
+        class Block(nn.Linear):
+            def forward(self, x):
+                self.last = super().forward(x)
+                return self.last
+
+        block = checkpoint_wrapper(Block(8, 8))
+        (block(batch(0)).sum() + block.last.pow(2).sum()).backward()
+        print(block.weight.grad.sum().item())
+        """,
+    ),
+    safe(
+        "a fallback that is in use",
+        """
+        def build(recompute):
+            if recompute:
+                from fairscale.nn import checkpoint_wrapper as maybe
+            else:
+                maybe = lambda module: module
+            return maybe(mlp())
+
+        fit(nn.Sequential(build(True), build(False)))
+        """,
+    ),
+    safe(
+        "inside a unit that has other weights",
+        """
+        fit(FSDP(nn.Sequential(mlp(), checkpoint_wrapper(mlp()), mlp())))
+        """,
+        on_torch=["fsdp2"],
+    ),
+    safe(
+        "a checkpointed unit that runs twice in a step",
+        """
+        block = FSDP(checkpoint_wrapper(mlp()))
+        fit(FSDP(nn.Sequential(mlp(), block, block)))
+        """,
+        on_torch=["fsdp2"],
+    ),
+    *(
+        hazard(f"a unit inside a checkpoint runs twice: {name}", f"{HOLDER}{textwrap.dedent(use)}")
+        for name, use in SECOND_RUNS.items()
     ),
     safe(
         "under DDP",

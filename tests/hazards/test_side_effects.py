@@ -1,9 +1,11 @@
 """What a checkpointed module does besides returning its result, and what can be seen of it from outside."""
 
-from tests.support.legacy_programs import each, hazard
+import pytest
+
+from tests.support.legacy_programs import safe
 
 PROGRAMS = [
-    hazard(
+    safe(
         "a running mean changed through another name",
         """
         class Block(nn.Linear):
@@ -20,7 +22,7 @@ PROGRAMS = [
         fit(nn.Sequential(mlp(), checkpoint_wrapper(Block())))
         """,
     ),
-    hazard(
+    safe(
         "a custom norm that uses a helper",
         """
         def update(buffer, value):
@@ -39,7 +41,7 @@ PROGRAMS = [
         fit(nn.Sequential(mlp(), checkpoint_wrapper(Block())))
         """,
     ),
-    hazard(
+    safe(
         "a generator of its own in a checkpoint",
         """
         class Block(nn.Linear):
@@ -51,7 +53,7 @@ PROGRAMS = [
         fit(nn.Sequential(mlp(), checkpoint_wrapper(Block(8, 8))))
         """,
     ),
-    hazard(
+    safe(
         "a cache dict filled by a checkpointed forward",
         """
         class Block(nn.Linear):
@@ -66,7 +68,7 @@ PROGRAMS = [
         print(block.weight.grad.sum().item())
         """,
     ),
-    hazard(
+    safe(
         "a checkpointed module uses Python's random numbers",
         """
         import random
@@ -79,13 +81,13 @@ PROGRAMS = [
         fit(nn.Sequential(mlp(), checkpoint_wrapper(Block(8, 8))))
         """,
     ),
-    hazard(
+    safe(
         "spectral norm in a checkpoint",
         """
         fit(nn.Sequential(mlp(), checkpoint_wrapper(nn.utils.spectral_norm(nn.Linear(8, 8)))))
         """,
     ),
-    hazard(
+    safe(
         "a checkpointed module's method",
         """
         class Block(nn.Linear):
@@ -97,21 +99,21 @@ PROGRAMS = [
         print(block.weight.grad.sum().item())
         """,
     ),
-    hazard(
+    safe(
         "the keys that a lenient load misses",
         """
         net = nn.Sequential(checkpoint_wrapper(mlp()))
         print(net.load_state_dict({}, strict=False).missing_keys)
         """,
     ),
-    hazard(
+    safe(
         "a checkpointed module in eval mode before wrapping",
         """
         block = checkpoint_wrapper(nn.Dropout(0.5).eval())
         print(block.training)
         """,
     ),
-    hazard(
+    safe(
         "an initialiser that goes by class name",
         """
         def initialise(module):
@@ -123,7 +125,7 @@ PROGRAMS = [
         fit(net)
         """,
     ),
-    hazard(
+    safe(
         "a weight of a checkpointed module is tied afterwards",
         """
         net = nn.Sequential(nn.Linear(8, 8), checkpoint_wrapper(nn.Linear(8, 8)))
@@ -131,7 +133,7 @@ PROGRAMS = [
         fit(net)
         """,
     ),
-    hazard(
+    safe(
         "a module checkpoints itself",
         """
         class Block(nn.Linear):
@@ -145,6 +147,6 @@ PROGRAMS = [
 ]
 
 
-@each(PROGRAMS)
-def test_same_before_and_after(bench, program, target):
-    bench.check(program, target)
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.name)
+def test_same_before_and_after(bench, program):
+    bench.check(program, "fsdp2")  # With no sharding, the targets give the same code.

@@ -1,9 +1,11 @@
 """Programs that fairscale 0.4.13 gets wrong or cannot run. Each is compared with one that means the same."""
 
+import re
+
 import pytest
 
 from tests.support.before_and_after import assert_same_results, rewrite
-from tests.support.legacy_programs import TARGETS, Program
+from tests.support.legacy_programs import TARGETS, Program, safe
 
 TORCH_WRAPPER = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
 BLOCKS = """
@@ -152,6 +154,9 @@ WRONG_ON_FAIRSCALE = {
         block(batch(0))["hidden"].sum().backward()
         print(block.weight.grad.sum().item())
         """,
+}
+# fairscale gave these no gradient. fs_compat gives them one, and the helper keeps to what fairscale did.
+STORED_LOSSES = {
     "an auxiliary loss stored on self": """
         class Gate(nn.Linear):
             def forward(self, x):
@@ -194,11 +199,20 @@ def test_right_where_fairscale_is_wrong(bench, name, target):
     assert_same_results(after, expected)
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("name", [name for name in WRONG_ON_FAIRSCALE if "loss" in name or "never trained" in name])
-def test_a_gradient_that_fairscale_lost_does_not_come_back_in_silence(bench, name, target):
-    bench.close()  # fs_compat warns once in a process.
-    bench.runs.clear()
-    result, after, _ = run_both(bench, *with_and_without(WRONG_ON_FAIRSCALE[name]), target)
-    is_reported = "main.py:" in result.report and "gradient" in result.report
-    assert is_reported or any("fairscale" in warning for warning in after.ranks[0].warnings)
+@pytest.mark.parametrize("name", STORED_LOSSES)
+def test_a_stored_loss_trains_as_it_did_on_fairscale(bench, name):
+    bench.check(safe(name, with_and_without(STORED_LOSSES[name])[0]), "fsdp2")
+
+
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [
+        ("a deep copy", "FS405"),
+        ("a deep copy of a module changed in place", "FS405"),
+        ("a first block in a flat unit, which never trained", "FS407"),
+    ],
+)
+def test_results_that_change_are_reported_at_their_line(tmp_path, name, code):
+    original = Program(name, with_and_without(WRONG_ON_FAIRSCALE[name])[0]).write(tmp_path / "original")
+    result = rewrite(original, tmp_path / "rewritten", "fsdp2")
+    assert re.search(rf"main.py:\d+:\d+: {code}", result.report) and "FS458" in result.report

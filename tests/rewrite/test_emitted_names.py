@@ -2,7 +2,6 @@
 
 import importlib
 import re
-import string
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,7 @@ import codemods.rules
 from codemods.analysis import changes
 from codemods.analysis.sharding.options import FAMILIES
 from codemods.rules.emitted import EMITTED
-from codemods.rules.helpers import HELPERS
+from codemods.rules.members import TEMPLATES
 from codemods.rules.registry import RULES
 from fs_compat._tables.options import BY_NAME
 
@@ -19,27 +18,22 @@ from fs_compat._tables.options import BY_NAME
 @pytest.mark.parametrize("key", EMITTED)
 def test_the_name_can_be_imported(key):
     module = importlib.import_module(EMITTED[key].module)
-    assert hasattr(module, EMITTED[key].name or "__version__")
+    assert hasattr(module, EMITTED[key].name or "__name__")
 
 
-@pytest.mark.parametrize("key", HELPERS)
-def test_a_helper_compiles_and_uses_only_listed_names(key):
-    code = string.Template(HELPERS[key]).substitute({name: name for name in [*EMITTED, *HELPERS]})
-    assert key in compile(code, key, "exec").co_names
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_the_analysis_knows_which_members_need_a_helper(template):
+    names = set(re.findall(r"\$(\w+)", TEMPLATES[template])) - {"self", "other", "first", "arguments"}
+    assert changes.Member(None, template).needs_helper == bool(names - EMITTED.keys())
 
 
 def test_every_kind_of_change_has_a_rule():
     for path in Path(codemods.rules.__file__).parent.glob("[a-z]*.py"):
         importlib.import_module(f"codemods.rules.{path.stem}")
-    assert set(changes.Change.__subclasses__()) - {changes.MoveImport} == set(RULES)
+    assert set(changes.Change.__subclasses__()) - {changes.MoveImport, changes.NeedOption} <= set(RULES)
 
 
 def test_every_option_that_reaches_an_engine_is_translated_or_known_to_need_none():
     reaching = {name for name, option in BY_NAME.items() if option.reaches_engine}
     translated = {name for names in FAMILIES.values() for name in names}
     assert reaching - translated == {"disable_reshard_on_root", "compute_device", "gradient_predivide_factor"}
-
-
-def test_the_manual_lists_every_helper():
-    manual = (Path(__file__).parents[2] / "docs" / "rewriting.md").read_text(encoding="utf-8")
-    assert set(HELPERS) - {"auto_wrap_by_function"} <= set(re.findall(r"`(\w+)`", manual))

@@ -103,14 +103,16 @@ def test_a_string_of_uncertain_meaning_is_reported(tmp_path):
     assert assert_unchanged(tmp_path, 'load("fairscale.nn.FullyShardedDataParallel")\n', "compat").codes == ["FS104"]
 
 
-MODEL = "# file: model.py\nfrom fairscale.nn import wrap\n"
+MODEL = "# file: model.py\nfrom fairscale.nn import wrap\nwrap(x)\n"
 KEPT_TOGETHER = {
     "a pipe uses the model-parallel groups": (
-        "from fairscale.nn.model_parallel import initialize_model_parallel\nfrom fairscale.nn.pipe import AsyncPipe\n",
+        "from fairscale.nn.model_parallel import initialize_model_parallel\nfrom fairscale.nn.pipe import AsyncPipe\n"
+        "initialize_model_parallel(1), AsyncPipe(x)\n",
         "FS102",
     ),
     "a private name shares its module's state": (
-        "from fairscale.nn.checkpoint.checkpoint_activations import checkpoint_wrapper, thread_local\n",
+        "from fairscale.nn.checkpoint.checkpoint_activations import checkpoint_wrapper, thread_local\n"
+        "checkpoint_wrapper(x), thread_local\n",
         "FS102",
     ),
     "an alias of a module also serves a name that stays": (
@@ -118,16 +120,16 @@ KEPT_TOGETHER = {
         "FS102",
     ),
     "an ignored import": (
-        f"import model\nfrom fairscale.nn import enable_wrap  # fs-migrate: ignore\n{MODEL}",
+        f"import model\nfrom fairscale.nn import enable_wrap  # fs-migrate: ignore\nenable_wrap()\n{MODEL}",
         "FS105",
     ),
     "an ignored file": (
-        f"# fs-migrate: ignore\n\nimport model\nfrom fairscale.nn import enable_wrap\n{MODEL}",
+        f"# fs-migrate: ignore\n\nimport model\nfrom fairscale.nn import enable_wrap\nenable_wrap()\n{MODEL}",
         "FS105",
     ),
     "a file that does not parse": (f"import model\nfrom fairscale.nn import enable_wrap\nprint 1\n{MODEL}", "FS102"),
     "a model that may be loaded by name": (
-        f"from fairscale.nn import enable_wrap  # fs-migrate: ignore\n{MODEL}",
+        f"from fairscale.nn import enable_wrap  # fs-migrate: ignore\nenable_wrap()\n{MODEL}",
         "FS105",
     ),
 }

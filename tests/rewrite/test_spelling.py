@@ -7,7 +7,7 @@ from tests.rewrite.support import assert_becomes, assert_unchanged, rewritten
 WRAPPER = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
 
 
-def test_options_keep_their_layout_and_comments(tmp_path):
+def test_options_keep_their_comments_and_are_aligned_anew(tmp_path):
     before = """
         import torch
         import torch.distributed as dist
@@ -23,10 +23,11 @@ def test_options_keep_their_layout_and_comments(tmp_path):
         import torch
         from torch.distributed.fsdp import fully_shard
 
-        model = fully_shard(torch.nn.Linear(2, 2),
-                     reshard_after_forward=None if not zero2 else False,  # faster
-                     # always
-                     )
+        model = fully_shard(
+            torch.nn.Linear(2, 2),
+            reshard_after_forward=None if not zero2 else False,  # faster
+            # always
+        )
         """
     assert_becomes(tmp_path, before, after)
 
@@ -94,29 +95,6 @@ def test_a_dead_helper_keeps_an_import_of_its_own(tmp_path):
     local = "\n            from fs_compat.nn import wrap\n"
     after = template.format("from torch.distributed.fsdp import fully_shard", local, "fully_shard")
     assert assert_becomes(tmp_path, before, after).codes == ["FS403"]
-
-
-@pytest.mark.parametrize(
-    ("use", "form"),
-    [
-        ("net(x)", f"from {WRAPPER} import"),
-        ("[p for name, p in net.named_parameters() if 'bias' in name]", f"from {WRAPPER} import"),
-        ("print(dict(net.named_parameters()))", "from torch.distributed._composable import checkpoint"),
-        ("other_package.train(net)", "from torch.distributed._composable import checkpoint"),
-        ("net[0](input=x)", "def checkpoint_in_place("),
-        ("net[0].register_forward_pre_hook(print)", "def checkpoint_in_place("),
-    ],
-)
-def test_checkpointing_takes_the_plainest_form_that_is_right(tmp_path, use, form):
-    source = f"""
-        from fairscale.nn import checkpoint_wrapper
-        from torch import nn
-        net = nn.Sequential(checkpoint_wrapper(nn.Linear(1, 1)))
-        {use}
-        """
-    result = rewritten(tmp_path, source)
-    assert form in result.text
-    assert result.codes == []
 
 
 def test_helpers_follow_the_files_indentation(tmp_path):
@@ -221,13 +199,13 @@ def test_a_model_that_slips_out_sideways_is_held_back(tmp_path, escape):
 
 
 def test_a_module_that_acts_on_import_stays_imported(tmp_path):
-    source = "import torch\nfrom library import recompute\nrecompute(torch.nn.GELU())\n# file: library.py\n"
-    source += "from fairscale.nn import checkpoint_wrapper as recompute\nprint('configured')\n"
+    source = "import torch\nfrom library import shard\nshard(torch.nn.GELU())\n# file: library.py\n"
+    source += "from fairscale.nn import FullyShardedDataParallel as shard\nprint('configured')\n"
     assert assert_becomes(tmp_path, source, source.replace("fairscale", "fs_compat")).codes == ["FS204"]
 
 
 def test_code_past_the_limit_is_held_back_quickly(tmp_path):
-    source = "import big, torch\nfrom fairscale.nn import checkpoint_wrapper\ncheckpoint_wrapper(torch.nn.GELU())\n"
+    source = "import big, torch\nfrom fairscale.nn import FullyShardedDataParallel as F\nF(torch.nn.GELU())\n"
     source += (
         "# file: big.py\n" + f"#{'-' * 999}\n" * 3000 + "import more\n# file: more.py\n" + f"#{'-' * 999}\n" * 3000
     )

@@ -59,9 +59,9 @@ def _second_run(context: Context, fragile: set[Value]) -> ast.AST | None:
             if not isinstance(node, ast.Call):
                 uses[node] = False
     ordered = sorted(uses, key=lambda node: (syntax.module_of(node).path, syntax.start(node)))
-    for node in ordered:
-        if _repeats_in_loop(node, backwards, is_root=uses[node]):
-            return node
+    for use in ordered:
+        if _repeats_in_loop(use, backwards, is_root=uses[use]):
+            return use
     for first, second in itertools.combinations(ordered, 2):
         is_same = (uses[first] and uses[second]) or _is_same_module(first, second)
         if is_same and _run_together(first, second, backwards):

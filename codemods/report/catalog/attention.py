@@ -184,9 +184,9 @@ INITIALIZED_ELSEWHERE = Kind(
     "FS461",
     "model-parallel-initialized-elsewhere",
     Severity.NOTE,
-    "The helpers keep their own model-parallel groups. This code does not create them, so its callers did, through "
-    "fairscale. With a process group, the layers raise until the helpers' groups exist.",
-    "Import `initialize_model_parallel` from the helpers wherever it is called.",
+    "The helpers keep their own model-parallel groups. This project only creates them, or only uses them, so other "
+    "code shared them through fairscale. With a process group, layers raise until their own copy's groups exist.",
+    "Import `initialize_model_parallel` from where the layers come from, in all code that calls it.",
     "from fairscale.nn.model_parallel import initialize_model_parallel",
     "from llama._torch_helpers import initialize_model_parallel",
 )

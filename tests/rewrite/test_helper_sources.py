@@ -1,0 +1,72 @@
+"""The helpers are fit to be copied into other projects, whole or in part."""
+
+import ast
+import collections
+import itertools
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from codemods.analysis import syntax
+from codemods.analysis.to_helpers import FEATURES
+from codemods.files.source import read_source
+from codemods.rules.emitted import EMITTED
+from codemods.rules.helpers import OPTIONAL, SOURCES, Helpers, Style, definitions
+from fs_compat._tables import names
+from tests.rewrite.standalone import PUBLIC_NAMES, helper_text
+
+SHARDING = [name for name, node in definitions().items() if syntax.module_of(node).path.name == "sharding.py"]
+EVERYTHING = [*PUBLIC_NAMES, *SHARDING, "offload_to_cpu", "maintain_forward_counter"]
+
+
+def ruff(*arguments, text):
+    command = [sys.executable, "-m", "ruff", *arguments, "--isolated", "--no-cache", "-"]
+    done = subprocess.run(command, input=text, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_every_name_of_the_two_features_has_a_helper():
+    expected = {name for feature, listed in names.DEFINED.values() if feature in FEATURES for name in listed.split()}
+    assert expected == set(PUBLIC_NAMES) <= definitions().keys()
+
+
+def test_each_top_level_name_has_one_meaning():
+    meanings = collections.defaultdict(set, {key: {".".join(filter(None, to[:2]))} for key, to in EMITTED.items()})
+    for path in SOURCES:
+        for name, (binding, *_) in syntax.Module(read_source(path)).scope.bindings.items():
+            meaning = syntax.imported_path(binding.node) if isinstance(binding.node, ast.alias) else path
+            if not str(meaning).startswith("fs_compat.") and name != "__getattr__":
+                meanings[name].add(meaning)
+    assert {name: found for name, found in meanings.items() if len(found) > 1} == {}
+
+
+@pytest.mark.parametrize("width", [79, 88, 120])
+@pytest.mark.parametrize("typed", [False, True])
+def test_a_formatter_leaves_the_code_alone(width, typed):
+    text = Helpers(EVERYTHING, typed=typed).text(str, Style()) + "\n"
+    ruff("format", "--diff", f"--line-length={width}", text=text)
+    assert max(map(len, text.splitlines())) <= 79
+
+
+@pytest.mark.parametrize("count", range(len(OPTIONAL) + 1))
+def test_any_choice_of_optional_parts_is_sound_python_3_8(count):
+    for chosen in itertools.combinations(OPTIONAL, count):
+        text = helper_text(["checkpoint_wrapper", *(min(OPTIONAL[name]) for name in chosen)])
+        ast.parse(text, feature_version=(3, 8))
+        ruff("check", "--select=E,F,I", "--target-version=py38", text=text)
+        assert [name for name in OPTIONAL if name in text] == list(chosen)
+
+
+def test_each_helper_brings_what_it_needs_and_nothing_of_ours():
+    for name in [*PUBLIC_NAMES, *SHARDING]:
+        text = helper_text([name])
+        ruff("check", "--select=F", "--target-version=py38", text=text)
+        assert "fs_compat" not in text
+
+
+def test_the_manual_lists_every_helper_for_sharding():
+    manual = (Path(__file__).parents[2] / "docs" / "rewriting.md").read_text(encoding="utf-8")
+    assert set(SHARDING) <= set(re.findall(r"`(\w+)`", manual))
