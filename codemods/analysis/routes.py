@@ -117,7 +117,7 @@ def _is_for_typing(node: ast.AST) -> bool:
 
 def _may_run_alone(project: Project, module: Module) -> bool:
     """As a script, or imported by its bare name."""
-    if module.path.stem == "__init__":
+    if module.path.stem == "__init__" or module.path.suffix == ".pyi":
         return False
     if module.path.suffix != ".py" or module.path.with_suffix("") in project.top_level:
         return True

@@ -58,21 +58,27 @@ def _checkpointed_forward(
         return forward(*args, **kwargs)
 
     # torch keeps `run` until backward, so it must hold no input or output.
-    count, keywords, objects = len(args), list(kwargs), []
+    count, keywords = len(args), list(kwargs)
+    others = {i: v for i, v in enumerate(inputs) if not torch.is_tensor(v)}
+    tensors = [None if i in others else v for i, v in enumerate(inputs)]
+    objects, passes = [], 0
 
-    def run(_: Any, *values: Any) -> Any:
+    def run(_: Any, *given: Any) -> Any:
+        nonlocal passes
+        passes += 1  # This side effect also keeps torch.compile out.
+        values = [others.get(i, tensor) for i, tensor in enumerate(given)]
         named = {key: values[i] for i, key in enumerate(keywords, count)}
-        with _marking_the_pass():
+        with _marking_the_pass(passes):
             result = forward(*values[:count], **named)
         if torch.is_tensor(result):
             return result
         if type(result) in (tuple, list):
             nested = [item for item in result if not torch.is_tensor(item)]
-            if torch.is_grad_enabled() and _any_trains(_tensors_in(nested)):
+            if passes > 1 and _any_trains(_tensors_in(nested)):
                 warnings.warn(_NO_GRADIENT, stacklevel=1)
             return tuple(result)
         # Any other result goes through torch as its tensors, and is rebuilt.
-        if torch.is_grad_enabled():
+        if passes > 1:
             return tuple(_tensors_in(result))
         objects.append(result)
         return tuple(tensor.detach() for tensor in _tensors_in(result))
@@ -81,8 +87,8 @@ def _checkpointed_forward(
     # other inputs are, and replays the random numbers of the current GPU.
     device = "cuda" if torch.cuda.is_initialized() else "cpu"
     anchor = torch.empty(0, device=device, requires_grad=True)
-    with _statistics_paused(module), _offloading(offload_to_cpu, inputs):
-        outputs = torch_checkpoint(run, anchor, *inputs, use_reentrant=True)
+    with _statistics_paused(module), _offloading(offload_to_cpu, tensors):
+        outputs = torch_checkpoint(run, anchor, *tensors, use_reentrant=True)
     if not objects:
         return outputs
     old = _tensors_in(objects[0])
@@ -137,12 +143,10 @@ def _offloading(is_on: bool, inputs: list[Any]) -> AbstractContextManager[Any]:
         return nullcontext()
     # Pinning lets the copies overlap with other work, but loses strides, on
     # which the recomputed dropout masks depend.
-    tensors = [value for value in inputs if torch.is_tensor(value)]
+    tensors = [value for value in inputs if value is not None]
     is_dense = all(not t.is_sparse and t.is_contiguous() for t in tensors)
     return save_on_cpu(pin_memory=is_dense)
 
 
-def _marking_the_pass() -> AbstractContextManager[None]:
-    if torch.is_grad_enabled():
-        return enable_recomputing()
-    return enable_checkpointing()
+def _marking_the_pass(number: int) -> AbstractContextManager[None]:
+    return enable_checkpointing() if number == 1 else enable_recomputing()

@@ -132,3 +132,24 @@ def test_a_bad_journal_is_not_obeyed(tmp_path, damage):
     before = read_tree(tmp_path)
     assert [finding.kind.name for finding in recovered(root)] == ["interrupted-run"]
     assert read_tree(tmp_path) == before
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4])
+@pytest.mark.parametrize("edit_of_an_old_file", [{}, {"z.py": b"mine"}])
+def test_a_new_file_comes_and_goes_with_its_group(tmp_path, count, edit_of_an_old_file):
+    old = {"a.py": b"old", "z.py": b"old"}
+    new = {"_torch_helpers.py": b"new", "a.py": b"new", "z.py": b"new"}
+    write_tree(tmp_path, old)
+    changes = [Change(tmp_path / name, old.get(name), data) for name, data in new.items()]
+    assert killed(lambda: write_together(changes), "replace", count)
+    write_tree(tmp_path, edit_of_an_old_file)
+    assert recovered(tmp_path) == []
+    goes_on = count == 4 or (count > 1 and not edit_of_an_old_file)
+    assert read_tree(tmp_path) == (new if goes_on else old) | edit_of_an_old_file
+
+
+def test_a_new_file_never_replaces_one_that_appeared_meanwhile(tmp_path):
+    write_tree(tmp_path, {"_torch_helpers.py": b"mine"})
+    with pytest.raises(writing.SourceError):
+        write_together([Change(tmp_path / "_torch_helpers.py", None, b"new")])
+    assert read_tree(tmp_path) == {"_torch_helpers.py": b"mine"}

@@ -20,7 +20,7 @@ class Scenarios(dict):
 
     def __init__(self, stand_ins=lambda lib: None):
         super().__init__()
-        self._stand_ins = stand_ins
+        self.stand_ins = stand_ins
         self._ours_alone = set()
         self._outcomes = functools.cache(self._run)
 
@@ -54,7 +54,7 @@ class Scenarios(dict):
 
     def _run(self, runner, world_size):
         def job(lib):
-            self._stand_ins(lib)
+            self.stand_ins(lib)
             names = self.with_oracle() if runner is on_fairscale else self
             return {name: _outcome(self[name], lib) for name in names}
 

@@ -152,11 +152,12 @@ CHECKPOINT_FAULTS_MENDED = Kind(
     "FS458",
     "checkpoint-faults-mended",
     Severity.NOTE,
-    "The helper has fairscale's meaning, without four of its faults. A deep copy ran the original's weights. bfloat16 "
-    "autocast was recomputed in float16. BatchNorm's statistics stood still where no gradient was needed. A block in a "
-    "flattened unit never trained if its inputs needed no gradient.",
-    "Results change only if a checkpointed module is deep-copied, runs under bfloat16 or CPU autocast, runs BatchNorm "
-    "in training mode without gradients, or never trained. `fs-migrate verify` shows whether any of these happens.",
+    "The helper has fairscale's meaning, without its faults. There, a deep copy ran the original's weights, bfloat16 "
+    "autocast was recomputed in float16, and BatchNorm's statistics stood still without gradients. And a module with "
+    "no trainable weights in sight, such as part of a flattened unit, stopped the gradient if it offloaded from a GPU "
+    "or no plain argument needed one.",
+    "Results change only for a checkpointed module that is deep-copied, runs under bfloat16 or CPU autocast, runs "
+    "BatchNorm in training mode without gradients, or stopped the gradient. `fs-migrate verify` finds these on a CPU.",
     "average = AveragedModel(model)  # ran the weights of `model`",
     "average = AveragedModel(model)  # runs its own",
 )

@@ -54,8 +54,9 @@ def initialize_model_parallel(
 
     def group_along(axis: int, backend: str | None) -> tuple[Any, list[int]]:
         lines = grid.movedim(axis, -1).flatten(0, 1).tolist()
-        group, _ = dist.new_subgroups_by_enumeration(lines, backend=backend)
-        return group, next(line for line in lines if dist.get_rank() in line)
+        # Every rank takes part in creating every group.
+        made = [(dist.new_group(at, backend=backend), at) for at in lines]
+        return next(each for each in made if dist.get_rank() in each[1])
 
     _DATA_PARALLEL_GROUP, _ = group_along(0, ddp_backend)
     _MODEL_PARALLEL_GROUP, _ = group_along(2, model_parallel_backend)
