@@ -21,7 +21,8 @@ def blocks(page, language):
 def test_the_readmes_diff_is_what_the_tool_writes(tmp_path):
     lines = blocks(PAGES[0], "diff")[0].splitlines()
     before, after = ("\n".join(line[1:] for line in lines if not line.startswith(sign)) for sign in "+-")
-    result = rewritten(tmp_path, f"import torch\nfrom torch import nn\n{before}\n# {'wide ' * 22}\n")
+    package = "import net.train\n# file: net/__init__.py\n# file: net/train.py\n"
+    result = rewritten(tmp_path, f"{package}import torch\nfrom torch import nn\n{before}\n# {'wide ' * 22}\n")
     assert after in result.text
 
 

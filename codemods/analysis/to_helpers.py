@@ -78,6 +78,9 @@ class ToHelpers:
         elif not is_whole_program(self._usage):
             message = "the rest of the model-parallel code is outside the project, and must use these helpers too"
             review.note(attention.INITIALIZED_ELSEWHERE, self.imports[0].alias, message)
+        for reference in self._references:
+            if reference.name == "copy_to_model_parallel_region":
+                review.note(attention.SHARED_GRADIENT, reference.node, "this now sums only its own input's gradient")
         return review
 
     def _may_rebind(self, reference: Reference) -> bool:

@@ -53,7 +53,8 @@ def rewrite(group: Group) -> list[tuple[Source, bytes]]:
         if home:
             stem = helper_modules[home].path.stem
             surroundings = dataclasses.replace(surroundings, route=home.routes[module], helper_module=stem)
-        editor = Editor(module, surroundings)
+        edited = [change.node for change in by_module[module] if not isinstance(change.node, ast.alias)]
+        editor = Editor(module, surroundings, edited)
         editor.helpers |= options
         source = _tidied(editor, _checked(_edited(module, _edits(editor, by_module[module]))))
         results.append((module.source, source.data))
@@ -77,7 +78,6 @@ def _edits(editor: Editor, changes: list[Change]) -> list[Edit]:
     others = (change for change in dict.fromkeys(changes) if not isinstance(change, MoveImport))
     for change in sorted(others, key=lambda change: (order.index(type(change)), syntax.start(change.node))):
         RULES[type(change)](editor, change)
-    _ = editor.header_end  # It is measured from the edits so far.
     edits = editor.take_edits()
     names.rename_fallbacks(editor, [change for change in changes if isinstance(change, UseTorchName)])
     moves = [change for change in changes if isinstance(change, MoveImport)]

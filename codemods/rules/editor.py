@@ -8,7 +8,7 @@ import io
 import re
 import sys
 import tokenize
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 
 from codemods.analysis import syntax
 from codemods.analysis.project import Project
@@ -43,13 +43,15 @@ class _Pending:
 
 
 class Editor:
-    def __init__(self, module: Module, surroundings: Surroundings) -> None:
+    def __init__(self, module: Module, surroundings: Surroundings, edited: Iterable[ast.AST] = ()) -> None:
+        """`edited` are the nodes, other than imports, that will change."""
         self.module, self.text, self.surroundings = module, module.source.text, surroundings
         # The statement that they replace or precede, or None for the top of the file.
         self.imports: dict[ast.stmt | None, dict[NewImport, None]] = collections.defaultdict(dict)
         self.redirected: set[NewImport] = set()  # They bind the file's own names, so each must stay where it is.
         self.helpers: set[str] = set()  # With their options.
         self.local_names: dict[str, str] = {}
+        self.header_end = _header_end(module, edited)
         self._pending: list[_Pending] = []
         self._being_rewritten: ast.AST | None = None
 
@@ -177,18 +179,6 @@ class Editor:
         path = ".".join(filter(None, emitted[:2])) if emitted else None
         return isinstance(node, ast.alias) and syntax.imported_path(node) == path
 
-    @functools.cached_property
-    def header_end(self) -> tuple[int, int]:
-        """Where the first statement that is edited, or that defines something, begins."""
-        edited = [each.start for each in self._pending]
-        for statement in self.module.tree.body:
-            start, end = self.module.span(statement)
-            is_edited = not isinstance(statement, syntax.Import) and any(start <= offset < end for offset in edited)
-            is_definition = isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
-            if is_definition or is_edited:
-                return syntax.start(statement)
-        return len(self.module.lines) + 1, 0
-
     def _first_free(self, key: str, *names: str) -> str:
         candidates = (name + "_" * count for count in range(10) for name in names)
         return next(name for name in candidates if self._is_free(key, name))
@@ -234,6 +224,15 @@ class Editor:
     def margin(self, node: ast.AST) -> str:
         line = self.module.lines[syntax.start(node)[0] - 1].lstrip("\f")
         return line[: len(line) - len(line.lstrip(" \t"))]
+
+
+def _header_end(module: Module, edited: Iterable[ast.AST]) -> tuple[int, int]:
+    """Where the first statement that is edited, or that defines something, begins."""
+    first_edit = min(map(syntax.start, edited), default=(len(module.lines) + 1, 0))
+    for statement in module.tree.body:
+        if hasattr(statement, "decorator_list") or first_edit < syntax.end(statement):
+            return syntax.start(statement)
+    return first_edit
 
 
 def last_import_to_follow(module: Module) -> ast.stmt:

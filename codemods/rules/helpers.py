@@ -32,6 +32,8 @@ OPTIONAL = {
     "_marking_the_pass": _PASS_FLAGS,
     "is_checkpointing_disabled": _SWITCHES,
 }
+# Code that mentions these only feeds the runtime's warnings.
+_RUNTIME_ONLY = frozenset({"is_shared", "_count_question", "questions", "calls"})
 _WIDTH = 79
 
 
@@ -62,6 +64,7 @@ class Helpers:
             text += _respelled(statement, spell)
             previous = statement
         text = re.sub(r"  # type: ignore.*", "", text)
+        text = text.replace("\n\n\n    ", "\n\n    ")  # Where a class's annotations stood.
         if style.single_quotes:
             text = re.sub(r'"""(?s:.*?)"""|"([^"\'\n]*)"|"[^"\n]*"', _single_quoted, text)
         return re.sub(r"(?m)^(?:    )+", lambda match: style.indent * (len(match[0]) // 4), text)
@@ -76,8 +79,7 @@ def definitions(absent: frozenset[str] = frozenset(), typed: bool = True) -> dic
     found = {}
     for path in SOURCES:
         module = Module(read_source(path))
-        if absent and path.name == "checkpointing.py":
-            module = _edited(module, _without(module, absent))
+        module = _edited(module, _without(module, absent if path.name == "checkpointing.py" else _RUNTIME_ONLY))
         module = _edited(module, _signatures(module, absent, typed))
         for name, bindings in module.scope.bindings.items():
             if not isinstance(bindings[0].node, ast.alias):
@@ -91,7 +93,7 @@ def _edited(module: Module, edits: Iterable[Edit]) -> Module:
 
 
 def _without(module: Module, absent: frozenset[str]) -> Iterator[Edit]:
-    """Drop each `if`, context and argument that mentions an absent name."""
+    """Drop each `if`, call, attribute, context and last argument that mentions an absent name."""
 
     def mentions(node: ast.AST) -> bool:
         return any(syntax.last_name(each) in absent for each in ast.walk(node))
@@ -100,15 +102,22 @@ def _without(module: Module, absent: frozenset[str]) -> Iterator[Edit]:
     for branch in module.all(ast.If):
         if mentions(branch.test):
             yield Edit(starts[branch.lineno - 1], starts[syntax.end(branch)[0]], "")
+    for statement in [*module.all(ast.Expr), *module.all(ast.Assign), *module.all(ast.AnnAssign)]:
+        is_attribute = isinstance(syntax.parent(statement), ast.ClassDef)
+        is_call = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)
+        if (is_attribute or is_call) and mentions(statement):
+            yield Edit(starts[statement.lineno - 1], starts[syntax.end(statement)[0]], "")
     for block in module.all(ast.With):
         kept = [syntax.text_of(item.context_expr) for item in block.items if not mentions(item.context_expr)]
+        if len(kept) == len(block.items):
+            continue
         if kept:
             yield Edit(module.span(block)[0], starts[block.lineno] - 1, f"with {', '.join(kept)}:")
             continue
         yield Edit(starts[block.lineno - 1], starts[block.lineno], "")
         yield from (Edit(start, start + 4, "") for start in starts[block.lineno : syntax.end(block)[0]])
     for call in module.all(ast.Call):
-        if call.args and mentions(call.args[-1]):
+        if len(call.args) > 1 and mentions(call.args[-1]):
             yield Edit(module.span(call.args[-2])[1], module.span(call.args[-1])[1], "")
 
 

@@ -401,13 +401,6 @@ PROGRAMS = [
         """,
     ),
     safe(
-        "inside a unit that has other weights",
-        """
-        fit(FSDP(nn.Sequential(mlp(), checkpoint_wrapper(mlp()), mlp())))
-        """,
-        on_torch=["fsdp2"],
-    ),
-    safe(
         "a checkpointed unit that runs twice in a step",
         """
         block = FSDP(checkpoint_wrapper(mlp()))

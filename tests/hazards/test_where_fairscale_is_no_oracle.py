@@ -145,6 +145,9 @@ WRONG_ON_FAIRSCALE = {
     "a first block in a flat unit, which never trained": """
         fit(FSDP(nn.Sequential(WRAP(mlp()), mlp())))
         """,
+    "a block among the other weights of a unit, which raised": """
+        fit(FSDP(nn.Sequential(mlp(), WRAP(mlp()), mlp())))
+        """,
     "a dict as the output": """
         class Block(nn.Linear):
             def forward(self, x):

@@ -146,8 +146,8 @@ def where_fairscale_is_wrong(lib):
 def test_a_shared_gradient_is_not_overwritten_and_max_norm_uses_its_norm():
     expected = torch.full((3,), 2.0), torch.ones(3), torch.full((4,), 0.1)
     assert_same(scenario.ours("where_fairscale_is_wrong", 2), [expected] * 2, TOLERANCE[torch.float32])
-    [warning] = scenario.warned("where_fairscale_is_wrong", 2)
-    assert "max_norm" in warning
+    shared, norm = scenario.warned("where_fairscale_is_wrong", 2)
+    assert "copy_to_model_parallel_region" in shared and "max_norm" in norm
 
 
 def test_the_grid_of_ranks_matches_fairscales():

@@ -64,7 +64,7 @@ def test_each_helper_brings_what_it_needs_and_nothing_of_ours():
     for name in [*PUBLIC_NAMES, *SHARDING]:
         text = helper_text([name])
         ruff("check", "--select=F", "--target-version=py38", text=text)
-        assert "fs_compat" not in text
+        assert "fs_compat" not in text and "questions" not in text
 
 
 def test_the_manual_lists_every_helper_for_sharding():

@@ -24,6 +24,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from codemods.verify.probe import fairscale_on_cpu
+from fs_compat._engines.protocol import StandIn
+from fs_compat.nn import FullyShardedDataParallel as CompatFSDP
 from tests.support.ranks import RankError, on_ranks
 
 
@@ -45,6 +47,13 @@ class Record:
 class Run:
     ranks: list
     saved: dict  # By file name, each *.pt in the working directory. Those named private*.pt are not opened.
+
+
+def _is_unit(thing):
+    """A unit of fs_compat's counts once, and not again for the stand-ins that torch wraps for it."""
+    if issubclass(type(thing), FullyShardedDataParallel | FSDPModule):
+        return not isinstance(thing.module if isinstance(thing, FullyShardedDataParallel) else thing, StandIn)
+    return issubclass(type(thing), LegacyFSDP | CompatFSDP)
 
 
 @contextlib.contextmanager
@@ -76,8 +85,7 @@ def _watching(record):
         if record.held is None:
             parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             record.held = sum((p.to_local() if isinstance(p, DTensor) else p).numel() for p in parameters)
-            sharded = (LegacyFSDP, FullyShardedDataParallel, FSDPModule)
-            record.units = sum(issubclass(type(thing), sharded) for thing in gc.get_objects())
+            record.units = sum(map(_is_unit, gc.get_objects()))
 
     gc.freeze()  # From here on, the collector lists only this program's objects.
     with (

@@ -200,3 +200,13 @@ FAIRSCALE_ADVISED = Kind(
     'raise ImportError("Please install fairscale")',
     'raise ImportError("Please install fs-compat")',
 )
+SHARED_GRADIENT = Kind(
+    "FS463",
+    "gradient-summed-in-place",
+    Severity.NOTE,
+    "fairscale summed this gradient over the ranks in place. If the result was added straight to another tensor, "
+    "autograd gave both the same gradient, and that tensor's was summed too. The helper sums a copy.",
+    "Nothing, unless the result is added straight to another tensor: then expect other, and right, gradients.",
+    "total = other + copy_to_model_parallel_region(x)  # other's gradient was summed too",
+    "total = other + copy_to_model_parallel_region(x)  # only x's is",
+)

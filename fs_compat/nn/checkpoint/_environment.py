@@ -8,8 +8,10 @@ import torch
 
 def get_rng_state() -> dict[str, Any]:
     """The random state of the CPU, and of the current GPU if there is one."""
-    on_gpu = {"cuda_rng_state": torch.cuda.get_rng_state()} if torch.cuda.is_available() else {}
-    return {"torch_rng_state": torch.get_rng_state(), **on_gpu}
+    state = {"torch_rng_state": torch.get_rng_state()}
+    if torch.cuda.is_available():
+        state.update(cuda_rng_state=torch.cuda.get_rng_state())
+    return state
 
 
 def set_rng_state(state: dict[str, Any]) -> None:
@@ -21,9 +23,11 @@ def set_rng_state(state: dict[str, Any]) -> None:
 
 def is_autocast_enabled() -> bool:
     """Whether autocast is on for GPUs."""
-    return torch.is_autocast_enabled("cuda")
+    return torch.is_autocast_enabled()
 
 
 def autocast(enabled: bool) -> contextlib.AbstractContextManager[Any]:
     """Turn autocast on for GPUs, in float16. False leaves it as it is."""
-    return torch.autocast("cuda", torch.float16) if enabled else contextlib.nullcontext()
+    if not enabled:
+        return contextlib.nullcontext()
+    return torch.autocast("cuda", torch.float16)

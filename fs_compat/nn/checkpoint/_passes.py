@@ -39,12 +39,15 @@ def recorded_calls() -> Iterator[list[nn.Module]]:
 
 
 def disable_checkpointing() -> contextlib.AbstractContextManager[None]:
-    """Within this context, checkpointed modules keep their activations like any other."""
+    """Within this context, checkpointed modules keep their activations."""
     return _switched_on("disabled")
 
 
 def enable_checkpointing() -> contextlib.AbstractContextManager[None]:
-    """Within this context `is_checkpointing()` is true. It does not undo `disable_checkpointing`."""
+    """Within this context `is_checkpointing()` is true.
+
+    It does not undo `disable_checkpointing`.
+    """
     return _switched_on("first")
 
 
@@ -65,7 +68,10 @@ def is_checkpointing() -> bool:
 
 
 def is_recomputing() -> bool:
-    """Whether the caller is in the second pass, which runs during backward. Use it to guard side effects."""
+    """Whether the caller is in the second pass, which runs during backward.
+
+    Use it to guard side effects.
+    """
     _count_question()
     return current.second
 

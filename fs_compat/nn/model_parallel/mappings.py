@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fs_compat._messages import warn_once
+from fs_compat._torch.shared_gradients import is_shared
 from fs_compat.nn.model_parallel.initialize import get_model_parallel_group as get_model_parallel_group
 from fs_compat.nn.model_parallel.initialize import get_model_parallel_world_size
 from fs_compat.nn.model_parallel.utils import split_tensor_along_last_dim as split_tensor_along_last_dim
@@ -54,6 +56,11 @@ class _Collective(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        if ctx.step is _summed and is_shared(gradient):
+            warn_once(
+                "copy_to_model_parallel_region sums only its own input's gradient over the ranks. fairscale also summed"
+                " that of the tensor to which its result was added, so results will differ from a run there."
+            )
         return ctx.step(gradient, ctx.group), None, None
 
 

@@ -1,7 +1,6 @@
 """The training script says once how blocks are wrapped, and the model's constructors look that up."""
 
 try:
-    from fairscale.nn import Pipe
     from fairscale.nn.misc import checkpoint_wrapper
 except:
     pass
