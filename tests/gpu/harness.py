@@ -30,10 +30,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from fairscale.nn import FullyShardedDataParallel
 
 import fs_compat
 from tests.gpu import simulator
-from tests.gpu.ranks import SIMULATED, attempt_each
+from tests.gpu.ranks import SIMULATED, Placed, attempt_each
 from tests.support.equality import assert_same
 from tests.support.libraries import Library
 from tests.support.ranks import RankError
@@ -97,7 +98,7 @@ def run_script(project, command, workdir, *, world_size=2, with_fairscale=False,
     """Run a program as torchrun would: `command` is ["train.py", ...] or ["-m", "package.train", ...].
 
     It starts its own process group, unless `init_group` is set. Each rank's `value` is a dict: "printed" is its
-    output, and "saved" has the contents of each *.pt in `workdir`, except those named private*.pt.
+    output, and "saved" has the contents of each *.pt and *.pth under `workdir`, except those named private*.
     """
     require_gpus(world_size)
     Path(workdir).mkdir(parents=True, exist_ok=True)
@@ -109,7 +110,9 @@ def run_script(project, command, workdir, *, world_size=2, with_fairscale=False,
 
 def _script(project, command, workdir, with_fairscale):
     sys.dont_write_bytecode = True
-    if not with_fairscale:
+    if with_fairscale:
+        _turn_off_buckets()
+    else:
         sys.modules.update({name: None for name in sys.modules if name.partition(".")[0] == "fairscale"})
     os.chdir(workdir)
     with contextlib.redirect_stdout(io.StringIO()) as printed:
@@ -124,8 +127,29 @@ def _script(project, command, workdir, with_fairscale):
     return printed.getvalue()
 
 
+def _turn_off_buckets():
+    """fairscale's buckets take 50 MiB, which would hide any difference in the memory of a small program."""
+    build = FullyShardedDataParallel.__init__
+
+    def without_buckets(self, *args, **options):
+        build(self, *args, **options)
+        self.bucket_cap_mb = 0
+
+    FullyShardedDataParallel.__init__ = without_buckets
+
+
 def _saved_files(workdir):
-    return {file.name: torch.load(file) for file in sorted(workdir.glob("*.pt")) if not file.name.startswith("private")}
+    files = [file for file in sorted(workdir.rglob("*.pt*")) if file.is_file() and not file.name.startswith("private")]
+    return {file.name: torch.load(file) for file in files}
+
+
+def values_of(value):
+    """An outcome's `value` without the devices."""
+    if isinstance(value, Placed):
+        return value.values
+    if isinstance(value, dict):
+        return {key: values_of(item) for key, item in value.items()}
+    return [values_of(item) for item in value] if isinstance(value, list) else value
 
 
 def peak_of(action):
@@ -140,3 +164,9 @@ def assert_like_fairscale(outcomes, on_fairscale, tolerance=0.0):
     for rank, (new, old) in enumerate(zip(outcomes, on_fairscale, strict=True)):
         assert not new.races, f"rank {rank}: {new.races}"
         assert_same(new.value, old.value, tolerance, f"rank {rank}'s result")
+
+
+def assert_peak_near_fairscale(outcomes, on_fairscale):
+    """torch gathers one unit ahead, which in a small model is a large part. test_costs.py has the exact limits."""
+    new, old = (max(outcome.peak for outcome in side) for side in (outcomes, on_fairscale))
+    assert new <= 1.25 * old, f"the peak is {new} bytes, against fairscale's {old}"

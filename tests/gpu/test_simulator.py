@@ -140,6 +140,14 @@ def collectives_work(lib):
 
 
 @works
+def distributed_data_parallel_averages(lib):
+    model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1).cuda())
+    for _ in range(2):
+        model(torch.full((1,), float(dist.get_rank())).cuda()).backward()
+    assert model.module.weight.grad.item() == 1
+
+
+@works
 def tensors_save_and_copy(lib):
     tensor, file = torch.ones(3, device="cuda"), io.BytesIO()
     torch.save(tensor, file)

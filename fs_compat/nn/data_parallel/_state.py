@@ -69,7 +69,8 @@ def save(unit: "Unit", write: Callable[..., Any], destination: Any, prefix: str,
             if isinstance(tensor := state[key], torch.Tensor):
                 widen = tensor.is_floating_point() and key.removeprefix(prefix) in to_float32
                 stays = tensor.is_meta or tensor.device.type == device.type
-                moves = not stays and (unit.move_params_to_cpu or id(tensor) not in copied)
+                # As in fairscale, state_dict_device does not apply to shards.
+                moves = not stays and (unit.move_params_to_cpu or (whole and id(tensor) not in copied))
                 state[key] = tensor = tensor.to(
                     device if moves else tensor.device,
                     torch.float32 if widen else tensor.dtype,

@@ -12,6 +12,8 @@ import traceback
 
 from tests.gpu.simulator import build
 
+_FOLDER = os.path.dirname(__file__)
+
 # How often each was seen, by "what @ where". On real GPUs both stay empty.
 races = collections.Counter()
 host_waits = collections.Counter()
@@ -56,7 +58,7 @@ def _calling_lines():
     places = []
     for frame, line in traceback.walk_stack(sys._getframe()):
         path = frame.f_code.co_filename
-        if path.startswith(os.path.dirname(__file__)):
+        if path.startswith(_FOLDER):
             continue
         in_torch = "/torch/" in path
         if not places or not in_torch:

@@ -1,6 +1,8 @@
-// The two interfaces through which torch asks about devices, streams and events.
+// The interfaces through which torch asks about devices, streams and events.
 #pragma once
 #include <ATen/detail/CUDAHooksInterface.h>
+
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 #include "ordering.h"
 #include "random.h"
@@ -89,6 +91,12 @@ struct DeviceGuardImpl : c10::impl::DeviceGuardImplInterface {
   void recordDataPtrOnStream(const c10::DataPtr& pointer, const Stream& stream) const override {
     record_stream(pointer, stream);
   }
+};
+
+// DistributedDataParallel insists on a timer for its statistics.
+struct Timer : c10d::Timer {
+  explicit Timer(Device) {}
+  std::optional<int64_t> measureDifference(Event, Event) override { return std::nullopt; }
 };
 
 // torch looks these up once, which is why the library must be loaded before torch is imported.

@@ -84,3 +84,7 @@ namespace at {
 using simulator::CUDAHooks;
 REGISTER_CUDA_HOOKS(CUDAHooks);
 }  // namespace at
+
+namespace c10d {
+C10_REGISTER_TYPED_CLASS(TimerRegistry, c10::kCUDA, simulator::Timer);
+}  // namespace c10d
