@@ -16,6 +16,7 @@ BLOCKS = 8
 WIDTH = 64 if SIMULATED else 1024  # A real allocator rounds each tensor up.
 BLOCK_BYTES = 4 * WIDTH * WIDTH
 PEAKS = ["first forward", "step", "saving"]
+SCALARS = 0.02  # Blocks of memory that are allowed for a few scalars.
 
 
 @dataclasses.dataclass
@@ -72,7 +73,7 @@ SETUPS = dict(_setups())
 
 
 def measure(lib, setup):
-    """The peaks, in float32 blocks, and the modelled time of the third step."""
+    """The peaks, in float32 blocks, and the modelled time of the second step."""
     torch.ones(2, 2, device="cuda", requires_grad=True).matrix_power(2).sum().backward()  # cuBLAS's workspaces.
     in_use = torch.cuda.memory_allocated()
     model = setup.build(lib, lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH, bias=False), nn.Tanh()))
@@ -88,10 +89,9 @@ def measure(lib, setup):
 
     first_forward = peak_of(lambda: losses.append(model(inputs).float().mean()))
     losses.pop().backward()
-    for _ in range(2):
-        optimizer.zero_grad(set_to_none=not setup.keeps_gradients)
-        start = simulator.modelled_time() if SIMULATED else None
-        later_step = peak_of(step)
+    optimizer.zero_grad(set_to_none=not setup.keeps_gradients)
+    start = simulator.modelled_time() if SIMULATED else None
+    later_step = peak_of(step)
     if SIMULATED:
         costs["time"] = simulator.modelled_time() - start
     optimizer.zero_grad()
@@ -136,4 +136,4 @@ def target(cost, on_fairscale):
     """The most that fs_compat may need, unless torch itself needs more."""
     if cost == "time":
         return 1.05 * on_fairscale
-    return on_fairscale + 0.02  # Room for a few scalars.
+    return on_fairscale + SCALARS

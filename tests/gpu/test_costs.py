@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.gpu.costs import SETUPS, costs_by_hand, costs_of, target
+from tests.gpu.costs import SCALARS, SETUPS, costs_by_hand, costs_of, target
 from tests.gpu.harness import every_engine
 
 
@@ -14,4 +14,4 @@ def test_memory_and_time(name, engine, world_size):
     for cost, needed in costs_of(name, engine, world_size).items():
         if needed > target(cost, on_fairscale[cost]):
             floor = costs_by_hand(name, engine, world_size)[cost]
-            assert needed <= floor + 0.02, f"{cost}: {needed}, against fairscale's {on_fairscale[cost]}"
+            assert needed <= floor + SCALARS, f"{cost}: {needed}, against fairscale's {on_fairscale[cost]}"

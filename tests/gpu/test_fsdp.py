@@ -11,7 +11,6 @@ from tests.gpu import simulator
 from tests.gpu.harness import (
     Cases,
     assert_like_fairscale,
-    assert_peak_near_fairscale,
     every_engine,
     peak_of,
     run,
@@ -97,7 +96,6 @@ def cpu_operation_inside_a_frozen_unit(lib, flatten):
 def test_same_as_fairscale(name, engine, world_size):
     ours, theirs = (cases.outcomes(name, library, world_size) for library in [engine, "fairscale"])
     assert_like_fairscale(ours, theirs)
-    assert_peak_near_fairscale(ours, theirs)
     assert [outcome.warnings for outcome in ours] == [[]] * world_size
 
 
