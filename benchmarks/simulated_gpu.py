@@ -1,6 +1,6 @@
 """Print the tables of docs/simulated-gpu.md: peak memory and modelled time for each set of options.
 
-python -m benchmarks.simulated_gpu
+PYTHONPATH=. python benchmarks/simulated_gpu.py
 """
 
 import collections

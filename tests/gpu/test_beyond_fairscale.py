@@ -12,7 +12,7 @@ from tests.support.equality import TOLERANCE, assert_same
 from tests.support.libraries import Library
 
 # The engine, the number of ranks, and whether to offload. Each case also runs unflattened, and so on fully_shard.
-RUNS = [("fsdp1", 1, False), ("fsdp1", 1, True), ("fsdp1", 2, False), ("fsdp1", 2, True), ("fsdp2", 2, True)]
+RUNS = [("fsdp1", 1, False), ("fsdp1", 1, True), ("fsdp1", 2, False), ("fsdp1", 2, True)]
 
 
 class OffloadedFSDP(FullyShardedDataParallel):

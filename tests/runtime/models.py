@@ -84,11 +84,13 @@ def train(model, optimizer=None, steps=range(3), dtype=torch.float32, backward=N
 
 
 def average_gradients(model):
-    """Data parallelism by hand, for a model without FSDP."""
-    for parameter in model.parameters():
-        used = torch.tensor(float(parameter.grad is not None), device=parameter.device)
-        dist.all_reduce(used)
+    """Data parallelism by hand, for a model without FSDP. One collective, because each takes a while."""
+    parameters = list(model.parameters())
+    pieces = [p.new_zeros(p.numel()) if p.grad is None else p.grad.flatten() for p in parameters]
+    pieces.append(parameters[0].new_tensor([p.grad is not None for p in parameters]))
+    total = torch.cat(pieces)
+    dist.all_reduce(total)
+    *sums, users = total.split([piece.numel() for piece in pieces])
+    for parameter, summed, used in zip(parameters, sums, users.tolist(), strict=True):
         if used:
-            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            dist.all_reduce(parameter.grad)
-            parameter.grad /= dist.get_world_size()
+            parameter.grad = torch.empty_like(parameter).copy_(summed.view_as(parameter) / dist.get_world_size())
