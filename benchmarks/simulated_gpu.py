@@ -11,8 +11,6 @@ import torch
 from tests.gpu import simulator
 from tests.gpu.costs import PEAKS, SCALARS, SETUPS, costs_by_hand, costs_of, target
 
-BY_HAND = {"fsdp1": "FSDP1 by hand", "fsdp2": "`fully_shard` by hand"}
-
 
 def cell(costs, on_fairscale=None):
     """With `on_fairscale`, a figure that misses its target is in bold."""
@@ -33,7 +31,7 @@ def verdict(cost, needed, on_fairscale, by_hand):
 def print_table(world_size, engines):
     titles = ["Options", "fairscale"]
     for engine in engines:
-        titles += [f"`{engine}`" if world_size > 1 else "fs_compat", BY_HAND[engine]]
+        titles += [f"`{engine}`" if world_size > 1 else "fs_compat", "by hand"]
     print(f"\n### {world_size} rank{'s' * (world_size > 1)}\n\n| {' | '.join(titles)} |\n|{'---|' * len(titles)}")
     verdicts = collections.defaultdict(collections.Counter)
     for name in SETUPS:

@@ -47,7 +47,7 @@ def library():
 
 def _compile(built):
     unfinished = built.with_suffix(".unfinished")
-    command = [COMPILER, "-std=c++20", "-O0", "-fPIC", "-shared", SOURCES / "simulator.cpp", "-o", unfinished]
+    command = [COMPILER, "-std=c++20", "-O1", "-fPIC", "-shared", SOURCES / "simulator.cpp", "-o", unfinished]
     command += ["-isystem", TORCH / "include", "-isystem", TORCH / "include/torch/csrc/api/include"]
     command += [f"-L{TORCH}/lib", f"-Wl,-rpath,{TORCH}/lib", "-ltorch_cpu", "-lc10"]
     subprocess.run(command, check=True)
