@@ -13,6 +13,8 @@ from fs_compat._tables import names
 from fs_compat._tables.names import Feature, Symbol
 
 _IGNORE = re.compile(r"#\s*fs-migrate:\s*ignore\b")
+# A private function that comes with any of a feature's helpers.
+_HELPER_MARKS = {Feature.CHECKPOINTING: "_checkpointed_forward", Feature.MODEL_PARALLEL: "_is_alone"}
 
 
 @dataclasses.dataclass(eq=False)
@@ -103,6 +105,18 @@ def feature_of(symbol: Symbol | None, path: str) -> Feature | None:
     while "." in path and path not in names.DEFINED:
         path = path.rpartition(".")[0]
     return names.DEFINED[path][0] if path in names.DEFINED else None
+
+
+def helpers_in(module: Module) -> dict[ast.AST, str]:
+    """The definitions that an earlier run wrote into a file, and the names of fairscale's that they stand for."""
+    found: dict[ast.AST, str] = {}
+    for feature, listed in names.DEFINED.values():
+        if _HELPER_MARKS.get(feature, "") in module.scope.bindings:
+            for name in listed.split():
+                for _, node in [*module.scope.bindings.get(name, []), *module.scope.bindings.get(f"_{name}", [])]:
+                    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                        found[node] = name
+    return found
 
 
 def is_ignored(node: ast.AST) -> bool:

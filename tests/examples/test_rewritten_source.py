@@ -62,6 +62,12 @@ class TestEveryExample:
         assert others(in_two_steps) == others(examples.rewritten(name, target))
         assert "FS460" in in_two_steps.report
 
+    def test_sharding_may_follow_later(self, examples, tmp_path, name, target):
+        first = rewrite(examples.original(name), tmp_path / "first", target, "--accept", "sharding")
+        assert (
+            rewrite(first.project, tmp_path / "second", target).libraries == examples.rewritten(name, target).libraries
+        )
+
     def test_comments_are_kept(self, examples, name, target):
         after = sources(examples.rewritten(name, target).project)
         for path, source in sources(examples.original(name)).items():

@@ -31,7 +31,7 @@ from codemods.analysis.flow.values import (
     only,
 )  # fmt: skip
 from codemods.analysis.project import Project
-from codemods.analysis.references import Reference
+from codemods.analysis.references import Reference, helpers_in
 from codemods.analysis.syntax import Binding, Function, Module
 
 # A decorator may enter its class in a registry. In a framework that joins every class to every use, so there the
@@ -46,6 +46,8 @@ class Flow(Library):
         self.uncalled: set[ast.AST] = set()
         self._project = project
         self._legacy: dict[ast.AST, str] = {reference.node: reference.name for reference in references}
+        # They do what fairscale's names did, so a later run must judge their uses alike.
+        self.helpers = {node: name for module in modules for node, name in helpers_in(module).items()}
         self._values: dict[ast.AST, Values] = {}
         self._solve()
 
@@ -68,9 +70,9 @@ class Flow(Library):
         classes = list(self.every(ast.ClassDef))
         # Definitions come first, so that no attribute looks missing only because its class has not been read yet.
         for function in functions:
-            self.write(function, [Func(function)])
+            self.write(function, [Legacy(self.helpers[function]) if function in self.helpers else Func(function)])
         for cls in classes:
-            self.write(cls, [Class(cls)])
+            self.write(cls, [Legacy(self.helpers[cls]) if cls in self.helpers else Class(cls)])
         for cls in classes:
             self._note_bases(cls)
         self._settle([*(module.tree for module in self.modules), *functions])

@@ -31,7 +31,7 @@ def review_sharding(models: Models, references: list[Reference], target: Target,
     members.review_members(context)
     state.review_optimizers(context)
     parameters.review_parameters(context)
-    if is_reentrant:
+    if is_reentrant or "checkpoint_wrapper" in models.flow.helpers.values():
         recomputed.review_checkpoints(context)
     advice.note_differences(context)
     review.mistakes += advice.mistakes(context)

@@ -8,7 +8,7 @@ import ast
 import itertools
 
 from codemods.analysis import reaching, syntax
-from codemods.analysis.flow.values import Checkpointed, Sharded, Value, core, layers, only
+from codemods.analysis.flow.values import Sharded, Value, core, layers, only
 from codemods.analysis.order import loops_round
 from codemods.analysis.review import quote
 from codemods.analysis.sharding.context import Context
@@ -19,16 +19,16 @@ _WITHOUT_GRADIENTS = ("torch.no_grad", "torch.inference_mode")
 
 def review_checkpoints(context: Context) -> None:
     units, models = context.units, context.models
-    own_units = {core(unit) for unit in units.all}
-    fragile: set[Value] = set()  # The units that may run only once in a step.
+    fragile: set[ast.AST] = set()  # Where the units are made that may run only once in a step.
     for call in models.calls_of("checkpoint_wrapper"):
         for module in models.wrapped_by(call):
             inside = models.tree(core(module))
+            own = [unit for unit in units.all if core(unit) == core(module) or _passes_through(unit, call)]
             if context.is_fsdp2:
-                fragile |= {core(unit) for unit in only(Sharded, inside)}
-            elif core(module) in own_units:
-                fragile.add(core(module))
-            elif not inside.isdisjoint(units.members) and _has_weights_of_its_own(context, module):
+                fragile.update(unit.site for unit in only(Sharded, inside))
+            elif own:
+                fragile.update(unit.site for unit in own)
+            elif _is_inside_unit(context, call) and models.has_parameters(core(module)):
                 message = "FSDP1 fails on a checkpoint that holds only some of a unit's weights"
                 context.review.refuse(held_back.CHECKPOINT_IN_UNIT, call, message)
     if fragile and (node := _second_run(context, fragile)):
@@ -36,18 +36,25 @@ def review_checkpoints(context: Context) -> None:
         context.review.doubt(held_back.CHECKPOINT_IN_UNIT, node, message)
 
 
-def _has_weights_of_its_own(context: Context, module: Value) -> bool:
-    is_only_checkpointed = all(isinstance(layer, Checkpointed) for layer in layers(module))
-    return is_only_checkpointed and context.models.has_parameters(core(module))
+def _passes_through(value: Value, call: ast.Call) -> bool:
+    return any(layer.site is call for layer in layers(value))
 
 
-def _second_run(context: Context, fragile: set[Value]) -> ast.AST | None:
+def _is_inside_unit(context: Context, call: ast.Call) -> bool:
+    """Whether what is checkpointed here may be among a unit's modules."""
+    members = context.units.members
+    if any(_passes_through(member, call) for member in members):
+        return True
+    return any(not context.models.tree(module).isdisjoint(members) for module in context.models.wrapped_by(call))
+
+
+def _second_run(context: Context, fragile: set[ast.AST]) -> ast.AST | None:
     models, order = context.models, context.models.order
     backwards = order.places(call for call in models.calls if syntax.last_name(call.func) == "backward")
 
     def holds_unit(node: ast.AST) -> bool:
         networks = filter(models.is_network, context.flow.of(node))
-        return any(core(part) in fragile for part in models.forest(networks))
+        return any(unit.site in fragile for unit in only(Sharded, models.forest(networks)))
 
     runs = _with_gradients(context, [call for call in models.calls if holds_unit(call.func)]) - backwards
     root_runs = _with_gradients(context, context.units.forwards)
