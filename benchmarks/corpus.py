@@ -11,6 +11,7 @@ import collections
 import json
 import pkgutil
 import re
+import resource
 import subprocess
 import sys
 import tempfile
@@ -61,11 +62,12 @@ def read_tree(root: Path) -> Tree:
 
 def migrate(root: Path, target: str) -> dict[str, Any]:
     command = [sys.executable, "-m", "codemods", "--target", target, "--output-format", "json", "."]
+    start = children_cpu_seconds()
     done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
     if done.stderr or done.returncode not in (0, 1, 2):
         raise RuntimeError(f"fs-migrate crashed with exit code {done.returncode}:\n{done.stderr}")
     report: dict[str, Any] = json.loads(done.stdout)
-    return report
+    return report | {"seconds": children_cpu_seconds() - start}
 
 
 def lint(name: str, data: bytes) -> collections.Counter[str]:
@@ -75,6 +77,16 @@ def lint(name: str, data: bytes) -> collections.Counter[str]:
     found = json.loads(subprocess.run(command, input=data, capture_output=True, check=True).stdout)
     names = [(item["code"], "".join(re.findall(r"(\w+)`", item["message"])[:1])) for item in found]
     return collections.Counter(f"{code} {name.replace('fairscale', 'fs_compat')}" for code, name in names)
+
+
+def is_formatted(data: bytes) -> bool:
+    command = [sys.executable, "-m", "ruff", "format", "--isolated", "--no-cache", "--check", "-"]
+    return subprocess.run(command, input=data, capture_output=True).returncode == 0
+
+
+def children_cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 def library_paths(data: bytes) -> set[str]:
@@ -110,7 +122,7 @@ def exists(path: str) -> bool:
 def faults_in(before: Tree, after: Tree, reported: list[str]) -> Iterator[str]:
     differing = {name for name in before | after if before.get(name) != after.get(name)}
     yield from (f"{name}: differs, or is reported to, but not both" for name in differing ^ set(reported))
-    for name in sorted(differing & set(before) & set(after)):
+    for name in sorted(differing & set(after)):
         if not name.endswith((".py", ".pyi")):
             continue
         try:
@@ -118,8 +130,10 @@ def faults_in(before: Tree, after: Tree, reported: list[str]) -> Iterator[str]:
         except SyntaxError as error:
             yield f"{name}: does not compile: {error}"
             continue
-        yield from (f"{name}: ruff finds {new}" for new in lint(name, after[name]) - lint(name, before[name]))
-        introduced = library_paths(after[name]) - library_paths(before[name])
+        yield from (f"{name}: ruff finds {new}" for new in lint(name, after[name]) - lint(name, before.get(name, b"")))
+        if is_formatted(before.get(name, b"")) and not is_formatted(after[name]):
+            yield f"{name}: no longer passes ruff format"
+        introduced = library_paths(after[name]) - library_paths(before.get(name, b""))
         yield from (f"{name}: {path} does not exist" for path in sorted(introduced) if not exists(path))
 
 
@@ -141,7 +155,8 @@ def row(project: str, target: str, report: dict[str, Any], faults: list[str]) ->
 
     actions = sum(finding["severity"] == "action" for finding in report["findings"])
     cells = [f"{project} {PROJECTS[project]}", target, len(report["changed"])]
-    cells += [*map(features, ["torch", "fs_compat", "fairscale"]), actions, "FAIL" if faults else "pass"]
+    cells += [*map(features, ["torch", "fs_compat", "fairscale"]), actions, f"{report['seconds']:.2f}"]
+    cells.append("FAIL" if faults else "pass")
     return f"| {' | '.join(map(str, cells))} |"
 
 
@@ -153,8 +168,8 @@ def main() -> int:
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")  # About the projects' own code.
 
-    print("| Project | Target | Files changed | To torch | To fs_compat | Left on fairscale | Actions | Checks |")
-    print("|---|---|--:|---|---|---|--:|---|")
+    print("| Project | Target | Files changed | To torch | To fs_compat | On fairscale | Actions | CPU s | Checks |")
+    print("|---|---|--:|---|---|---|--:|--:|---|")
     failures = []
     for project in arguments.project or PROJECTS:
         for target in arguments.target or TARGETS:

@@ -117,10 +117,14 @@ def work(way, project, folder, output):
         sys.exit(f"{sys.executable} has fairscale")
     if way == "install":
         importlib.import_module("fs_compat").install()
+    if way in ("fsdp2", "fsdp1"):  # These two features must be on plain torch.
+        sys.modules["fs_compat.nn.model_parallel"] = sys.modules["fs_compat.nn.checkpoint.checkpoint_activations"] = (
+            None
+        )
     sys.path.insert(0, folder)
     job, module = PROJECTS[project]
     importlib.import_module(module)
-    library = importlib.import_module("fs_compat.nn" if way == "migrated" else "fairscale.nn")
+    library = importlib.import_module("fairscale.nn" if way in ("fairscale", "install") else "fs_compat.nn")
     torch.save(on_ranks(lambda: job(library), 2), output)
 
 
@@ -171,7 +175,7 @@ def main():
             expected = run(sys.executable, "fairscale", project, folder, scratch)
             ways = {"unedited, under `install()`": ("install", folder)}
             for target in args.target or ["fsdp2", "compat"]:
-                ways[f"after `fs-migrate --target {target}`"] = ("migrated", migrated_copy(folder, target, scratch))
+                ways[f"after `fs-migrate --target {target}`"] = (target, migrated_copy(folder, target, scratch))
             for label, (way, source) in ways.items():
                 results = run(args.without_fairscale, way, project, source, scratch)
                 differences.append(largest_difference(results, expected))

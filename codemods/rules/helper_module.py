@@ -10,7 +10,7 @@ from codemods.analysis import syntax
 from codemods.files.source import Source, SourceError, load_source, read_source
 from codemods.rules import layout
 from codemods.rules.emitted import EMITTED, NewImport, import_statements
-from codemods.rules.helpers import OPTIONAL, Helpers, Style, definitions
+from codemods.rules.helpers import OPTIONAL, Helpers, Style
 
 _STEM = "_torch_helpers"
 _HEAD = '"""Helpers on plain torch. fs-migrate wrote them, and they are yours to edit."""'
@@ -61,7 +61,7 @@ def _text(wanted: set[str]) -> str:
     imports = set()
 
     def spell(name: str) -> str:
-        if name not in definitions():
+        if name in EMITTED:
             imports.add(NewImport(EMITTED[name].module, EMITTED[name].name, name))
         return name
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from codemods.analysis import syntax
 from codemods.analysis.syntax import Module
 from codemods.files.source import Edit, load_source, read_source
+from codemods.rules.emitted import EMITTED
 from fs_compat._tables import names
 
 _HELPERS, _RUNTIME = Path(__file__).parents[1] / "helpers", Path(names.__file__).parents[1]
@@ -48,16 +49,19 @@ class Helpers:
         """`wanted` are the helpers and options that the project names."""
         wanted = set(wanted)
         absent = frozenset(name for name, needs in OPTIONAL.items() if wanted.isdisjoint(needs))
-        available = definitions(absent, typed)
-        needed = [name for name in available if name in wanted]
-        for name in needed:
-            needed += [other for other, _ in _globals_in(available[name]) if other in available and other not in needed]
-        self._statements = {name: statement for name, statement in available.items() if name in needed}
+        queue, found = sorted(filter(None, wanted)), {}
+        for name in queue:
+            if name not in found and (statement := _definition(name, absent, typed)):
+                found[name] = statement
+                queue += [other for other, _ in _globals_in(statement) if other not in EMITTED]
+        self._statements = sorted(
+            found.values(), key=lambda each: (SOURCES.index(syntax.module_of(each).path), each.lineno)
+        )
 
     def text(self, spell: Callable[[str], str], style: Style) -> str:
         """`spell` gives the destination's name for a helper, or for something that a helper imports."""
         text, previous = "", None
-        for statement in self._statements.values():
+        for statement in self._statements:
             if previous is not None:
                 is_paragraph = not hasattr(statement, "body") and not hasattr(previous, "body")
                 text += "\n" if is_paragraph else "\n\n\n"
@@ -74,22 +78,24 @@ def _single_quoted(match: re.Match[str]) -> str:
     return match[0] if match[1] is None else f"'{match[1]}'"
 
 
-@functools.cache
-def definitions(absent: frozenset[str] = frozenset(), typed: bool = True) -> dict[str, ast.stmt]:
-    found = {}
+def _definition(name: str, absent: frozenset[str], typed: bool) -> ast.stmt | None:
+    """None for an option. Only the file that defines the name is parsed."""
     for path in SOURCES:
-        module = Module(read_source(path))
-        module = _edited(module, _without(module, absent if path.name == "checkpointing.py" else _RUNTIME_ONLY))
-        module = _edited(module, _signatures(module, absent, typed))
-        for name, bindings in module.scope.bindings.items():
-            if not isinstance(bindings[0].node, ast.alias):
-                statements = (syntax.statement_of(binding.node) for binding in bindings)
-                found[name] = next(each for each in statements if syntax.parent(each) is module.tree)
-    return found
+        if re.search(rf"(?m)^(def |class )?{name}[ (:]", _source(path).text):
+            module = _specialised(path, absent if path.name == "checkpointing.py" else _RUNTIME_ONLY, typed)
+            statements = (syntax.statement_of(binding.node) for binding in module.scope.bindings[name])
+            return next(each for each in statements if syntax.parent(each) is module.tree)
+    return None
 
 
-def _edited(module: Module, edits: Iterable[Edit]) -> Module:
-    return Module(load_source(module.path, module.source.render(sorted(edits, key=lambda edit: edit.start))))
+_source = functools.cache(read_source)
+
+
+@functools.cache
+def _specialised(path: Path, absent: frozenset[str], typed: bool) -> Module:
+    module = Module(_source(path))
+    edits = [*_without(module, absent), *_signatures(module, absent, typed)]
+    return Module(load_source(path, module.source.render(sorted(edits, key=lambda edit: edit.start))))
 
 
 def _without(module: Module, absent: frozenset[str]) -> Iterator[Edit]:
@@ -135,6 +141,8 @@ def _signatures(module: Module, absent: frozenset[str], typed: bool) -> Iterator
         assert function.returns is not None
         yield Edit(module.span(function)[0], module.span(function.returns)[1] + 1, header)
     for variable in [] if typed else module.all(ast.AnnAssign):
+        if syntax.last_name(variable.target) in absent:
+            continue
         if variable.value:
             yield Edit(module.span(variable.target)[1], module.span(variable.annotation)[1], "")
         else:

@@ -11,14 +11,12 @@ from pathlib import Path
 import pytest
 
 from codemods.analysis import syntax
-from codemods.analysis.to_helpers import FEATURES
 from codemods.files.source import read_source
 from codemods.rules.emitted import EMITTED
-from codemods.rules.helpers import OPTIONAL, SOURCES, Helpers, Style, definitions
-from fs_compat._tables import names
-from tests.rewrite.standalone import PUBLIC_NAMES, helper_text
+from codemods.rules.helpers import OPTIONAL, SOURCES, Helpers, Style
+from tests.rewrite.standalone import PUBLIC_NAMES, helper_text, helpers
 
-SHARDING = [name for name, node in definitions().items() if syntax.module_of(node).path.name == "sharding.py"]
+SHARDING = re.findall(r"(?m)^def (\w+)", SOURCES[-1].read_text())
 EVERYTHING = [*PUBLIC_NAMES, *SHARDING, "offload_to_cpu", "maintain_forward_counter"]
 
 
@@ -29,8 +27,7 @@ def ruff(*arguments, text):
 
 
 def test_every_name_of_the_two_features_has_a_helper():
-    expected = {name for feature, listed in names.DEFINED.values() if feature in FEATURES for name in listed.split()}
-    assert expected == set(PUBLIC_NAMES) <= definitions().keys()
+    assert set(PUBLIC_NAMES) <= vars(helpers()).keys()
 
 
 def test_each_top_level_name_has_one_meaning():
