@@ -21,6 +21,7 @@ from codemods.rules.helpers import Style
 
 Rewrite = Callable[[str], str]  # From a node's text, with the edits inside it already made.
 _PLACEHOLDER = re.compile(r"\$(\w+)")
+PRAGMA = re.compile(r"\s*#\s*(noqa|type: ignore|pylint|pragma).*")
 _USUAL_NAMES = ("torch", "nn", "partial")  # From a star import, they can only mean what we mean.
 WHOLE_MODULE = ""  # In place of a helper's name.
 
@@ -66,10 +67,14 @@ class Editor:
         edits = self._edits(self._pending)
         nodes = {each.start: each.node for each in self._pending if each.node}
         for edit in [edit for edit in edits if edit.start in nodes and "#" in self.text[edit.start : edit.end]]:
-            lost = [text for at, text in self._comments if edit.start <= at < edit.end and text not in edit.text]
+            lost = [text for text in self.remarks_between(edit.start, edit.end) if text not in edit.text]
             edits += [self.comment_above(nodes[edit.start], text) for text in lost]
         self._pending = []
         return edits
+
+    def remarks_between(self, start: int, end: int) -> list[str]:
+        """The comments, without those that only speak to a linter about their own line."""
+        return [text for at, text in self._comments if start <= at < end and not PRAGMA.fullmatch(text)]
 
     @functools.cached_property
     def _comments(self) -> list[tuple[int, str]]:
