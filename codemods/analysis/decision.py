@@ -70,7 +70,8 @@ class Decision:
             return
         review = move.review()
         if move.keeps_state and not folders_for(self._usage.project, [*self._sharing_state, *move.clients]):
-            message = "the files that use it have no folder that they can all import from"
+            files = ", ".join(sorted({module.path.name for module in move.clients})[:5])
+            message = f"{files} have no folder that they can all import from"
             review.refuse(held_back.NO_COMMON_PACKAGE, move.imports[0].alias, message)
         if review.hazards:
             self.findings += review.reasons_to_hold_back(feature)

@@ -9,7 +9,6 @@ from codemods.analysis.flow import vocabulary
 from codemods.analysis.flow.evaluator import Flow
 from codemods.analysis.flow.values import (
     UNKNOWN,
-    Const,
     External,
     Func,
     Instance,
@@ -143,9 +142,6 @@ class Models:
         if isinstance(value, Made):
             return not self.is_network(value) and not vocabulary.is_parameter(value.path)
         return value is UNKNOWN
-
-    def may_be_true(self, node: ast.expr | None) -> bool:
-        return node is not None and not self.flow.of(node) <= {Const(False), Const(None)}
 
     def is_external(self, node: ast.AST, *paths: str) -> bool:
         return any(External(path) in self.flow.of(node) for path in paths)

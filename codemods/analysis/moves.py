@@ -5,7 +5,7 @@ import collections
 from collections.abc import Iterator
 
 from codemods.analysis import install_hints, syntax, unused_imports
-from codemods.analysis.changes import Change, LocalImports, MoveImport, RenameLibrary
+from codemods.analysis.changes import Change, LocalImports, MoveImport, RenameLibrary, UseTorchName
 from codemods.analysis.decision import Decision
 from codemods.analysis.outcomes import Destination
 from codemods.analysis.references import LegacyImport, Reference, is_ignored
@@ -49,6 +49,10 @@ class Moves:
                 self._move_name(item)
         for siblings in packages.values():
             self._move_package(siblings)
+        for use in usage.references:
+            is_redirected = not decision.redirected.isdisjoint(use.imports)
+            if use.symbol and not use.name and not is_redirected and self._use_destination(use) is TORCH:
+                self.changes.append(UseTorchName(use.node, use, "torch"))
         for mention in usage.mentions:
             self._move_string(mention)
         self.changes += [LocalImports(function, tuple(sources)) for function, sources in self._locals.items()]
@@ -100,6 +104,8 @@ class Moves:
         if use.feature is Feature.HELPERS and is_ignored(use.node):
             return FAIRSCALE
         if use.symbol and not use.symbol.name:  # The module itself is tested or passed on.
+            if self._for_probes is TORCH and syntax.is_tested(use.node) and self._staying.may_edit(use.node):
+                return TORCH
             return FAIRSCALE if self._for_probes is FAIRSCALE else COMPAT
         return self._destination(use)
 

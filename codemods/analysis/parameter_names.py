@@ -6,7 +6,7 @@ from codemods.analysis import reaching, syntax
 from codemods.analysis.flow.evaluator import Flow
 from codemods.analysis.flow.values import Const
 
-_WRAPPER_WORDS = "._checkpoint_wrapped_module._fsdp_wrapped_module._fpw_module._flat_param_0"
+_WRAPPER_WORDS = "._fsdp_wrapped_module._fpw_module._flat_param_0"
 
 
 def name_reads(call: ast.Call) -> list[ast.Name] | None:

@@ -5,7 +5,7 @@ import collections
 import functools
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from codemods.analysis import syntax
@@ -178,10 +178,25 @@ class Project:
     @functools.cached_property
     def top_level(self) -> set[Path]:
         """Those that some file imports by their bare name."""
-        importers = {
-            (path.parent, name): path for path in self.paths for name, level in self._imports[path] if not level
-        }
+        importers = {(path.parent, name): path for path in self.paths for name in self.absolute_imports(path)}
         return {top for (_, name), path in importers.items() for top in self.tops_for(path, name)}
+
+    def importing_outside(self, libraries: Collection[str], among: Iterable[Path]) -> list[Path]:
+        """The files that import one of these, where the project has no package or module of that name."""
+        own = {part for stem in self._by_stem for part in stem.removeprefix(str(self.root)).split("/")}
+        outside = set(libraries) - own
+        return [
+            path for path in among if any(name.partition(".")[0] in outside for name in self.absolute_imports(path))
+        ]
+
+    def absolute_imports(self, path: Path) -> list[str]:
+        return [name for name, level in self._imports[path] if not level]
+
+    @functools.cached_property
+    def unresolved_names(self) -> set[str]:
+        """Those of one word that some file imports, and that match no file in any usual place."""
+        pairs = ((path, name) for path in self.paths for name in self.absolute_imports(path))
+        return {name for path, name in pairs if "." not in name and not self.resolve(path, name)}
 
     @functools.cached_property
     def _imports(self) -> dict[Path, list[tuple[str, int]]]:

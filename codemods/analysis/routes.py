@@ -8,6 +8,7 @@ from codemods.analysis import syntax
 from codemods.analysis.project import Project
 from codemods.analysis.references import legacy_imports
 from codemods.analysis.syntax import Module
+from codemods.files.source import mentions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Routes:
         self._changes_path = any(syntax.qualified_name(node) == "sys.path" for node in attributes)
         self.packages = self._packages_above()  # Innermost first.
         self._imported: dict[Path, bool] = {}  # Top-level package or module -> whether it needs a changed sys.path.
+        self._loaded_late: list[Path] = []  # Those that must not be loaded any earlier.
         statements: list[syntax.Import] = [*module.all(ast.Import), *module.all(ast.ImportFrom)]
         for statement in statements:
             self._note_import(statement)
@@ -39,9 +41,8 @@ class Routes:
         if relative and self._own_level:
             return relative
         for top, follows_path_change in self._imported.items():
-            parts = folder.relative_to(top.parent).parts if folder.is_relative_to(top) else ()
-            if parts and all(map(str.isidentifier, parts)):
-                return Route(".".join(parts), follows_path_change=follows_path_change)
+            if absolute := _absolute(top, folder, follows_path_change):
+                return absolute
         if relative and not self._is_script:
             return relative
         for top, follows_path_change in self._imported.items():
@@ -49,14 +50,27 @@ class Routes:
             if top.parent == folder and not top.is_dir():
                 return Route("", follows_path_change=follows_path_change)
         if folder != self._folder:
-            is_beside = folder.parent == self._folder == self._project.root and self._project.is_package(folder)
-            is_found = self._is_script and not self._changes_path and folder.name.isidentifier()
-            return Route(folder.name) if is_beside and is_found else None
+            return self._without_own_evidence(folder)
         if not self.packages and (folder == self._project.root or self._module.source.notebook):
             return Route("")
         if not self.packages and self._module.path.with_suffix("") in self._project.top_level:
             return Route("")
         return Route(".", may_be_script=True)
+
+    def _without_own_evidence(self, folder: Path) -> Route | None:
+        """A script finds the packages beside it, and those that the files beside it import."""
+        project = self._project
+        if self._changes_path or not self._is_script or any(map(folder.is_relative_to, self._loaded_late)):
+            return None
+        if folder.parent == self._folder == project.root and project.is_package(folder):
+            return _absolute(folder, folder)
+        if folder in self.packages:
+            top = self.packages[-1]
+            for path in project.paths:
+                imports = project.absolute_imports(path) if path.parent == self._folder else []
+                if any(top in project.tops_for(path, name) for name in imports):
+                    return _absolute(top, folder)
+        return None
 
     def _packages_above(self) -> list[Path]:
         project, path = self._project, self._module.path
@@ -80,8 +94,20 @@ class Routes:
             tops = self._project.tops_for(self._module.path, name)
             if len(tops) == 1 and self._is_on_path(tops[0].parent):
                 follows_path_change = self._may_follow_path_change(statement)
-                if not follows_path_change or _imports_can_move_below(statement):
+                if self._may_need_earlier_calls(statement, tops[0]):
+                    self._loaded_late.append(tops[0])
+                elif not follows_path_change or _imports_can_move_below(statement):
                     self._imported.setdefault(tops[0], follows_path_change)
+
+    def _may_need_earlier_calls(self, statement: ast.stmt, top: Path) -> bool:
+        """Whether a package with code of its own is loaded only after the groups have been set up."""
+        uses = [use.node for item in legacy_imports(self._module) for use in item.uses]
+        runs_first = [use for use in uses if syntax.function_of(use) is syntax.function_of(statement)]
+        if self._module.path.is_relative_to(top) or all(
+            syntax.start(use) > syntax.start(statement) for use in runs_first
+        ):
+            return False
+        return mentions(top / "__init__.py", ["import "])
 
     def _is_on_path(self, folder: Path) -> bool:
         """In a package, `import datasets` more likely means the library than a neighbour of that name."""
@@ -98,6 +124,13 @@ class Routes:
             if not is_at_top or not (runs_later or syntax.start(item.alias) > syntax.start(statement)):
                 return True
         return False
+
+
+def _absolute(top: Path, folder: Path, follows_path_change: bool = False) -> Route | None:
+    parts = folder.relative_to(top.parent).parts if folder.is_relative_to(top) else ()
+    if parts and all(map(str.isidentifier, parts)):
+        return Route(".".join(parts), follows_path_change=follows_path_change)
+    return None
 
 
 def _imports_can_move_below(statement: ast.stmt) -> bool:
@@ -120,6 +153,8 @@ def _may_run_alone(project: Project, module: Module) -> bool:
     if module.path.stem == "__init__" or module.path.suffix == ".pyi":
         return False
     if module.path.suffix != ".py" or module.path.with_suffix("") in project.top_level:
+        return True
+    if module.path.stem in project.unresolved_names:  # Its folder may be added to sys.path.
         return True
     if any(node.value == "__main__" for node in module.all(ast.Constant)):
         return True

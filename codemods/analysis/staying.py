@@ -18,6 +18,7 @@ _SHARES_STATE = {
     Feature.CHECKPOINTING: re.compile(r"experimental\.nn\.(SyncBatchNorm|sync_batchnorm)"),
     Feature.SHARDING: re.compile(r"experimental\.(tooling|nn\.(mevo|MEVO))"),
 }
+_MODEL_PARALLEL_LIBRARIES = {"accessory", "llama", "llama_models", "llama_stack", "llama_toolchain"}
 
 
 class Staying:
@@ -31,6 +32,7 @@ class Staying:
         for place in usage.places:
             if place.on_fairscale:
                 self._examine(place)
+        self._pin_groups_of_libraries()
         self._pin_shared_modules()
         for mention in usage.mentions:
             if mention.use is Use.UNCERTAIN and self.may_edit(mention.node):
@@ -57,6 +59,19 @@ class Staying:
     def _is_reported_at_import(self, place: Place) -> bool:
         sources = (item for ref in self._usage.references if ref.node is place.node for item in ref.imports)
         return any(item.symbol is None for item in sources)
+
+    def _pin_groups_of_libraries(self) -> None:
+        """A library that builds its layers on fairscale needs the project to set up fairscale's groups."""
+        places = [place for place in self._usage.places if place.feature is Feature.MODEL_PARALLEL]
+        if not any(place.on_fairscale for place in places):
+            return
+        project = self._usage.project
+        for module in project.load_all(project.importing_outside(_MODEL_PARALLEL_LIBRARIES, self._usage.paths)):
+            for alias in module.all(ast.alias):
+                library = syntax.imported_path(alias).partition(".")[0]
+                if library in _MODEL_PARALLEL_LIBRARIES:
+                    reason = f"the installed `{library}` uses fairscale's groups too"
+                    self._pin(Feature.MODEL_PARALLEL, codes.SHARED_WITH_LIBRARY, syntax.locate(alias), reason)
 
     def _pin_shared_modules(self) -> None:
         """A module imported under one name serves all of its uses from one library."""

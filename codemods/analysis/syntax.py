@@ -339,12 +339,12 @@ def first_import_of_torch(module: Module) -> ast.stmt | None:
 
 
 def only_imports_and_flags(attempt: ast.Try) -> bool:
-    """Whether nothing in a `try` but its imports can fail, and each of its statements has a line of its own."""
+    """Whether nothing in a `try` but its imports can fail, and its blocks begin on lines of their own."""
     for statement in attempt.body:
         is_flag = isinstance(statement, ast.Assign | ast.AnnAssign) and isinstance(statement.value, ast.Constant)
         if not is_flag and not isinstance(statement, Import | ast.Pass):
             return False
-    return not attempt.finalbody and all(map(starts_line, [*attempt.body, *attempt.orelse]))
+    return not attempt.finalbody and all(map(starts_line, [attempt.body[0], *attempt.orelse[:1]]))
 
 
 def starts_line(statement: ast.stmt) -> bool:

@@ -19,6 +19,11 @@ from fs_compat._tables import names
 from fs_compat._tables.names import Feature
 
 FEATURES = (Feature.CHECKPOINTING, Feature.MODEL_PARALLEL)
+# A script that binds one of these, as in `for type in types`, would change it for helpers in the same file.
+BUILTINS_OF_HELPERS = {
+    *("all", "any", "bool", "dict", "enumerate", "float", "getattr", "hasattr", "id", "int", "isinstance", "len"),
+    *("list", "map", "min", "next", "set", "setattr", "staticmethod", "sum", "super", "tuple", "type", "vars"),
+}
 _PACKAGES = {Feature.CHECKPOINTING: "nn.checkpoint", Feature.MODEL_PARALLEL: "nn.model_parallel"}
 
 
@@ -76,7 +81,7 @@ class ToHelpers:
         if self._feature is Feature.CHECKPOINTING:
             checkpointing.review_checkpointing(self._usage, self.imports, self._references, review)
         elif not is_whole_program(self._usage):
-            message = "the rest of the model-parallel code is outside the project, and must use these helpers too"
+            message = "any model-parallel code outside the project that works with this must use these helpers too"
             review.note(attention.INITIALIZED_ELSEWHERE, self.imports[0].alias, message)
         for reference in self._references:
             if reference.name == "copy_to_model_parallel_region":
@@ -141,7 +146,8 @@ def is_whole_program(usage: Usage) -> bool:
     """Whether the group both sets up the model-parallel groups and has layers or mappings that use them."""
     used = usage.names(Feature.MODEL_PARALLEL)
     sets_up = "initialize_model_parallel" in used or any(map(str.isupper, used))
-    return sets_up and bool(used - names.names_in("nn.model_parallel.initialize").keys())
+    has_layers = used - names.names_in("nn.model_parallel.initialize").keys()
+    return sets_up and bool(has_layers or "get_model_parallel_group" in used)
 
 
 def is_lone_script(usage: Usage, uses: list[ast.AST]) -> bool:
@@ -153,4 +159,7 @@ def is_lone_script(usage: Usage, uses: list[ast.AST]) -> bool:
     first_import = syntax.first_import_of_torch(module)
     if first_import is None or Routes(usage.project, module).packages:
         return False
+    for name in BUILTINS_OF_HELPERS:
+        if not all(legacy_import(binding.node) for binding in usage.project.globals_named(module, name)):
+            return False
     return all(syntax.start(node) > syntax.end(first_import) for node in uses)

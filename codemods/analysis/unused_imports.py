@@ -7,6 +7,7 @@ from codemods.analysis import syntax
 from codemods.analysis.project import Project
 from codemods.analysis.references import LegacyImport, legacy_import
 from codemods.analysis.syntax import Module
+from codemods.files.source import mentions
 from fs_compat._tables import names
 
 # A default install of fairscale lacks its fused optimizer, so importing these may have failed.
@@ -82,7 +83,7 @@ def _may_be_looked_up(project: Project, item: LegacyImport) -> bool:
     home, name = syntax.module_of(item.alias), syntax.bound_name(item.alias)
     if item.binds_library:
         return False
-    if home.reads.keys() & {"eval", "exec", "globals"}:
+    if home.reads.keys() & {"eval", "exec", "globals"} or "sys.modules[__name__]" in home.source.text:
         return True
     if item.is_star:
         return False
@@ -93,6 +94,9 @@ def _may_be_looked_up(project: Project, item: LegacyImport) -> bool:
     if not item.is_global:
         return False
     importers = project.importers[home.path]
+    stem = home.path.stem
+    if any(mentions(path, [f"getattr({stem},", f"vars({stem})", f"{stem}.__dict__"]) for path in importers):
+        return True
     if project.mentioning([name], importers & project.failures.keys()):
         return True
     if any(
@@ -101,4 +105,4 @@ def _may_be_looked_up(project: Project, item: LegacyImport) -> bool:
         for node in module.all(ast.Constant)
     ):
         return True
-    return bool(project.mentioning([f"{home.path.stem}.{name}"], project.all_mentioning(f".{name}")))
+    return bool(project.mentioning([f"{stem}.{name}"], project.all_mentioning(f".{name}")))

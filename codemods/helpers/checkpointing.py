@@ -61,7 +61,7 @@ def _checkpointed_forward(
     count, keywords = len(args), list(kwargs)
     others = {i: v for i, v in enumerate(inputs) if not torch.is_tensor(v)}
     tensors = [None if i in others else v for i, v in enumerate(inputs)]
-    objects, passes = [], 0
+    results, passes = [], 0
 
     def run(_: Any, *given: Any) -> Any:
         nonlocal passes
@@ -70,18 +70,18 @@ def _checkpointed_forward(
         named = {key: values[i] for i, key in enumerate(keywords, count)}
         with _marking_the_pass(passes):
             result = forward(*values[:count], **named)
-        if torch.is_tensor(result):
-            return result
-        if type(result) in (tuple, list):
+        if passes == 1:
+            results.append(result)
+        if isinstance(result, (tuple, list)):
             nested = [item for item in result if not torch.is_tensor(item)]
             if passes > 1 and _any_trains(_tensors_in(nested)):
                 warnings.warn(_NO_GRADIENT, stacklevel=1)
             return tuple(result)
+        if torch.is_tensor(result):
+            return result
         # Any other result goes through torch as its tensors, and is rebuilt.
-        if passes > 1:
-            return tuple(_tensors_in(result))
-        objects.append(result)
-        return tuple(tensor.detach() for tensor in _tensors_in(result))
+        found = _tensors_in(result)
+        return tuple(found if passes > 1 else map(torch.detach, found))
 
     # With this input, torch gives the weights their gradients whatever the
     # other inputs are, and replays the random numbers of the current GPU.
@@ -89,11 +89,13 @@ def _checkpointed_forward(
     anchor = torch.empty(0, device=device, requires_grad=True)
     with _statistics_paused(module), _offloading(offload_to_cpu, tensors):
         outputs = torch_checkpoint(run, anchor, *tensors, use_reentrant=True)
-    if not objects:
+    result = results.pop()
+    if torch.is_tensor(result) or isinstance(result, list):
         return outputs
-    old = _tensors_in(objects[0])
-    replacements = {id(old[i]): new for i, new in enumerate(outputs)}
-    return deepcopy(objects.pop(), replacements)
+    if isinstance(result, tuple):
+        return getattr(result, "_make", type(result))(outputs)
+    old = _tensors_in(result)
+    return deepcopy(result, {id(old[i]): new for i, new in enumerate(outputs)})
 
 
 def _any_trains(values: Iterable[Any]) -> bool:

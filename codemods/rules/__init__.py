@@ -107,6 +107,7 @@ def _tidied(editor: Editor, new: Module) -> Source:
         return _checked(_edited(new, ordered)) if ordered else new
 
     old = editor.module
+    new = after(tidying.dead_demands(new))
     new = after(tidying.emptied_options(editor, new))
     if unused := tidying.unused_imports(editor, new):
         new = after(_edits(Editor(new, Surroundings()), [*unused]))

@@ -19,7 +19,10 @@ def clear_away(editor: Editor, replacements: Replacements) -> None:
         if _is_left_empty(guard, replacements):
             for statement in [each for each in replacements if syntax.contains(guard, each)]:
                 del replacements[statement]
-            replacements[guard] = []
+            remarks = editor.remarks_between(*editor.module.span(guard))
+            others = [each for each in syntax.block_of(guard) if each not in replacements and each not in guards]
+            needs_statement = remarks and not others and syntax.parent(guard) is not editor.module.tree
+            replacements[guard] = [*remarks, "pass"] if needs_statement else remarks
         elif isinstance(guard, ast.Try) and _cannot_fail(editor, guard, replacements):
             for statement in [each for each in replacements if _is_in_handler(guard, each)]:
                 del replacements[statement]
@@ -37,7 +40,7 @@ def _is_left_empty(guard: ast.Try | ast.If, replacements: Replacements) -> bool:
 
 
 def _cannot_fail(editor: Editor, guard: ast.Try, replacements: Replacements) -> bool:
-    """Whether it imports at most the helpers, in a file that needs torch anyway."""
+    """Whether it imports at most the helpers, in a file that never runs without torch."""
     imports = [statement for statement in guard.body if isinstance(statement, syntax.Import)]
     if not imports or not syntax.only_imports_and_flags(guard):
         return False
@@ -52,8 +55,20 @@ def _cannot_fail(editor: Editor, guard: ast.Try, replacements: Replacements) -> 
 
 
 def _needs_torch(editor: Editor) -> bool:
-    aliases = (alias for alias in editor.module.all(ast.alias) if syntax.imported_path(alias).split(".")[0] == "torch")
-    return any(syntax.parent(syntax.parent(alias)) is editor.module.tree for alias in aliases)
+    if _imports_torch(editor.module):
+        return True
+    project = editor.surroundings.project
+    if project is None or not (importers := project.importers[editor.module.path]):
+        return False
+    return all(_imports_torch(project.load(path)) for path in importers)
+
+
+def _imports_torch(module: syntax.Module | None) -> bool:
+    for alias in module.all(ast.alias) if module else ():
+        is_at_top = isinstance(syntax.parent(syntax.parent(alias)), ast.Module)
+        if is_at_top and syntax.imported_path(alias).split(".")[0] == "torch":
+            return True
+    return False
 
 
 def _is_in_handler(guard: ast.Try, statement: ast.stmt) -> bool:

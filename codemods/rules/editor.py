@@ -22,7 +22,7 @@ from codemods.rules.helpers import Style
 Rewrite = Callable[[str], str]  # From a node's text, with the edits inside it already made.
 _PLACEHOLDER = re.compile(r"\$(\w+)")
 PRAGMA = re.compile(r"\s*#\s*(noqa|type: ignore|pylint|pragma).*")
-_USUAL_NAMES = ("torch", "nn", "partial")  # From a star import, they can only mean what we mean.
+_USUAL_NAMES = ("torch", "nn")  # From a star import, they can only mean what we mean.
 WHOLE_MODULE = ""  # In place of a helper's name.
 
 
@@ -53,6 +53,7 @@ class Editor:
         self.helpers: set[str] = set()  # With their options.
         self.local_names: dict[str, str] = {}
         self.header_end = _header_end(module, edited)
+        self.anchor = _anchor(module, self.header_end)
         self._pending: list[_Pending] = []
         self._being_rewritten: ast.AST | None = None
 
@@ -198,12 +199,15 @@ class Editor:
                 return False
             # A name that is read but never bound comes from a star import.
             is_read = any(node not in leaving for node in module.reads.get(name, []))
-            if is_read and not binders and name not in _USUAL_NAMES:
+            stars = module.star_imports
+            if is_read and not binders and (not stars or any(self._may_bring_another(s, key, name) for s in stars)):
                 return False
-        return not any(self._may_be_replaced_by(star, key, name) for star in self.module.star_imports)
+        later = [star for star in self.module.star_imports if syntax.end(star) > syntax.start(self.anchor)]
+        return not any(self._may_bring_another(star, key, name) for star in later)
 
-    def _may_be_replaced_by(self, star: ast.alias, key: str, name: str) -> bool:
-        if syntax.end(star) < syntax.start(last_import_to_follow(self.module)) or star in self.surroundings.leaving:
+    def _may_bring_another(self, star: ast.alias, key: str, name: str) -> bool:
+        """Whether a star import may bind the name to something else."""
+        if star in self.surroundings.leaving:
             return False
         project = self.surroundings.project
         for _, node in project.starred(star, name) if project else ():
@@ -240,11 +244,13 @@ def _header_end(module: Module, edited: Iterable[ast.AST]) -> tuple[int, int]:
     return first_edit
 
 
-def last_import_to_follow(module: Module) -> ast.stmt:
+def _anchor(module: Module, header_end: tuple[int, int]) -> ast.stmt:
     """New imports go no higher than the paragraph of this statement, which loaded fairscale, or else torch."""
-    leading = syntax.leading_statements(module)
+    leading = [each for each in module.tree.body if syntax.end(each) <= header_end]
     legacy = [each for each in leading if any(map(legacy_import, ast.walk(each)))]
-    return legacy[-1] if legacy else syntax.first_import_of_torch(module) or module.tree.body[0]
+    if legacy:
+        return legacy[-1]
+    return syntax.first_import_of_torch(module) or (module.tree.body or [ast.Pass()])[0]
 
 
 def _spellings(key: str, emitted: Emitted | None) -> list[str]:

@@ -9,7 +9,7 @@ from itertools import takewhile
 
 from codemods.analysis import syntax
 from codemods.analysis.project import LIBRARIES
-from codemods.rules.editor import Editor, last_import_to_follow
+from codemods.rules.editor import Editor
 from codemods.rules.emitted import NewImport, SortKey, import_statements, name_order
 from codemods.rules.helpers import Helpers
 
@@ -94,7 +94,7 @@ def _below_other_code(editor: Editor, header: list[ast.stmt], is_standard: bool)
     Code that ran before torch was loaded, such as setting the environment, must still do so, and a star import must
     not come to follow a new name.
     """
-    anchor, found = last_import_to_follow(editor.module), list[syntax.Import]()
+    anchor, found = editor.anchor, list[syntax.Import]()
     for statement in header:
         is_barrier = statement.names[0].name == "*" if isinstance(statement, syntax.Import) else not is_standard
         if is_barrier and statement.lineno < anchor.lineno:
@@ -127,7 +127,7 @@ def _place(
             if following.lineno == syntax.end(last)[0] + 1 and _order(_sort_key(following)) <= _order(key):
                 last = following
         return _after(editor, last), "", ""
-    anchor = last_import_to_follow(editor.module)
+    anchor = editor.anchor
     has_star_above = any(syntax.end(star) < syntax.start(anchor) for star in editor.module.star_imports)
     if anchor in header and (has_star_above or not is_standard):
         return _after(editor, anchor), "", ""
@@ -193,5 +193,7 @@ def _add_helpers(editor: Editor, code: str, header: list[ast.stmt], is_first: bo
         )
     line = _last_line(editor, header[-1]) if header else syntax.first_line(body[0]) - 1
     blank_lines = next(count for count in range(3) if count == 2 or editor.module.lines[line + count].strip())
-    offset = editor.module.source.line_starts[line]
-    editor.splice(offset, offset, ("" if is_first else "\n\n") + code + "\n" * (3 - blank_lines))
+    source = editor.module.source
+    ends_cell = source.locate(line, 0).cell != source.locate(syntax.first_line(body[len(header)]), 0).cell
+    offset, gap = source.line_starts[line], "\n" * (1 if ends_cell and header else 3 - blank_lines)
+    editor.splice(offset, offset, ("" if is_first else "\n\n") + code + gap)

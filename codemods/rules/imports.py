@@ -10,7 +10,7 @@ from codemods.analysis import syntax
 from codemods.analysis.changes import LocalImports, MoveImport, RedirectImport
 from codemods.analysis.references import legacy_import
 from codemods.rules import blocks, header
-from codemods.rules.editor import Editor
+from codemods.rules.editor import PRAGMA, Editor
 from codemods.rules.emitted import NewImport
 from codemods.rules.items import Item, Items
 from codemods.rules.registry import rule
@@ -202,11 +202,7 @@ def _replace(editor: Editor, statement: ast.stmt, lines: list[str], removed: set
         marks = [rest, *[rest if "noqa" in rest else ""] * (len(lines) - 1)]
         commented = (line + mark for line, mark in zip(lines, marks, strict=True))
         editor.splice(start, end + len(rest), f"\n{editor.margin(statement)}".join(commented))
-    elif (
-        isinstance(statement, syntax.Import)
-        and rest.strip()
-        and not re.fullmatch(r"\s*#\s*(noqa|type: ignore|pylint).*", rest)
-    ):
+    elif isinstance(statement, syntax.Import) and rest.strip() and not PRAGMA.fullmatch(rest):
         editor.splice(start, end + len(rest), rest.lstrip())
     else:
         _delete_lines(editor, statement, removed, added_at)
@@ -226,7 +222,10 @@ def _delete_lines(editor: Editor, statement: ast.stmt, removed: set[ast.stmt], a
     is_gap_below = bottom + 1 < len(lines) and not lines[bottom].strip()
     if not is_refilled and (is_gap_below or bottom + 1 >= len(lines)):
         if top > 1 and not lines[top - 2].strip():
-            first -= first == top
+            gaps = (
+                2 if top > 2 and not lines[top - 3].strip() and not "".join(lines[bottom : bottom + 2]).strip() else 1
+            )
+            first -= gaps if first == top else 0
         elif last == bottom and (top == 1 or lines[top - 2].rstrip().endswith(":")):
             while last + 1 < len(lines) and not lines[last].strip():
                 last += 1

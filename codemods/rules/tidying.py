@@ -1,6 +1,7 @@
 """What is left to do once a file's changes are made: remove what they left unused, and lay out the rest."""
 
 import ast
+import re
 from collections.abc import Iterator
 
 from codemods.analysis import reaching, syntax
@@ -24,6 +25,37 @@ def unused_imports(editor: Editor, new: Module) -> list[MoveImport]:
         if not is_guarded and (name not in old.binders or is_orphaned):
             unused.append(MoveImport(alias))
     return unused
+
+
+def dead_demands(new: Module) -> Iterator[Edit]:
+    """`if checkpoint_wrapper is None: raise ImportError("Install fairscale")` can no longer happen."""
+    starts = new.source.line_starts
+    statements: list[ast.If | ast.Assert] = [*new.all(ast.If), *new.all(ast.Assert)]
+    for statement in statements:
+        if isinstance(statement, ast.Assert):
+            demanded = re.fullmatch(r"(\w+)(?: is not None)?", syntax.text_of(statement.test))
+        elif statement.orelse or len(statement.body) > 1 or not isinstance(statement.body[0], ast.Raise):
+            continue
+        else:
+            demanded = re.fullmatch(r"if (?:not (\w+)|(\w+) is None)", new.lines[statement.lineno - 1].strip(" \t:"))
+        text = syntax.text_of(statement)
+        if demanded and "fairscale" in text.lower() and "#" not in text and _has_own_lines(statement):
+            name = demanded[1] or demanded[2]
+            is_alone = all(isinstance(each, ast.If | ast.Assert) for each in syntax.block_of(statement))
+            if _is_always_there(statement, name) and not is_alone:
+                yield Edit(starts[statement.lineno - 1], starts[syntax.end(statement)[0]], "")
+
+
+def _is_always_there(statement: ast.stmt, name: str) -> bool:
+    module = syntax.module_of(statement)
+    if syntax.scope_of(statement).owner_of(name) is not module.scope or len(module.scope.bindings[name]) > 1:
+        return False
+    binder = module.scope.bindings[name][0].node
+    if syntax.parent(syntax.statement_of(binder)) is not module.tree:
+        return False
+    if isinstance(binder, ast.alias):
+        return syntax.imported_path(binder) == "torch" or "_torch_helpers" in syntax.imported_path(binder)
+    return isinstance(binder, ast.FunctionDef) or getattr(syntax.assigned_value(binder), "value", None) is True
 
 
 def emptied_options(editor: Editor, new: Module) -> Iterator[Edit]:

@@ -13,11 +13,11 @@ class _Probe(torch.autograd.Function):
         return tensor.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+    def backward(ctx: Any, gradient: Any) -> torch.Tensor:
         return torch.full_like(gradient, gradient._use_count())
 
 
-def is_shared(gradient: torch.Tensor) -> bool:
+def is_shared(gradient: Any) -> bool:
     """Ask in a custom function's backward. torch's own references vary by release, so a probe counts them."""
     if not _unshared:
         with torch.enable_grad():

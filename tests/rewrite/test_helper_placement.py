@@ -107,6 +107,28 @@ PROJECTS = {
         ["run.py"],
         ["."],
     ),
+    "a lone script that hides a builtin": ({"run.py": f"{START}{MODEL}\n\nany = min = 1\n{RUN}"}, ["run.py"], ["."]),
+    "a package's file that is imported by its bare name": (
+        {
+            "a/__init__.py": "",
+            "a/nets/__init__.py": "",
+            "a/nets/block.py": "from fairscale.nn import checkpoint_wrapper\nwrap = checkpoint_wrapper\n",
+            "run.py": "import sys\nsys.path.append('a/nets')\nimport block\n",
+        },
+        ["run.py"],
+        ["a/nets"],
+    ),
+    "a script in a package that imports nothing of it": (
+        {
+            "a/__init__.py": "",
+            "a/model.py": MODEL,
+            "a/tools/__init__.py": "",
+            "a/tools/run.py": f"{START}from a.model import build\n{RUN}",
+            "a/tools/convert.py": f"{START}initialize_model_parallel(1)\n",
+        },
+        ["-m a.tools.run", "-m a.tools.convert"],
+        ["a"],
+    ),
     "a lone script": ({"run.py": f"{START}{MODEL}\n\n{RUN}"}, ["run.py"], []),
 }
 
@@ -175,6 +197,24 @@ def test_state_that_cannot_be_shared_stays_on_fs_compat(tmp_path):
     )
     result = rewritten(tmp_path, source)
     assert (result.text, result.codes) == (clean(source).replace("fairscale", "fs_compat"), ["FS209"])
+
+
+def test_a_package_that_is_loaded_after_the_groups_exist_is_not_loaded_earlier(tmp_path):
+    source = f"{START}initialize_model_parallel(1)\nimport a\n# file: a/__init__.py\n{MODEL}\nbuild()\n"
+    assert rewritten(tmp_path, source).codes == ["FS209"]
+
+
+@pytest.mark.parametrize("target", ["compat", "fsdp2"])
+def test_groups_that_an_installed_library_shares_stay_on_fairscale(tmp_path, target):
+    source = f"{START}{MODEL}from llama_models.llama3.model import Transformer\n{RUN}"
+    result = rewritten(tmp_path, source, target)
+    assert (result.text, result.codes, result.analysis.needs_fairscale) == (source, ["FS106"], True)
+
+
+def test_torch_hubs_list_is_reported(tmp_path, capsys):
+    files = {**PROJECTS["flat files"][0], "hubconf.py": "dependencies = ['torch', 'fairscale']\n"}
+    assert migrate(tmp_path, files) == 1
+    assert "hubconf.py:1:26: FS033" in capsys.readouterr().out
 
 
 def test_a_list_of_top_level_modules_must_gain_the_new_one(tmp_path, capsys):

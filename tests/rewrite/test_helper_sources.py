@@ -1,6 +1,7 @@
 """The helpers are fit to be copied into other projects, whole or in part."""
 
 import ast
+import builtins
 import collections
 import itertools
 import re
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from codemods.analysis import syntax
+from codemods.analysis.to_helpers import BUILTINS_OF_HELPERS
 from codemods.files.source import read_source
 from codemods.rules.emitted import EMITTED
 from codemods.rules.helpers import OPTIONAL, SOURCES, Helpers, Style
@@ -62,6 +64,12 @@ def test_each_helper_brings_what_it_needs_and_nothing_of_ours():
         text = helper_text([name])
         ruff("check", "--select=F", "--target-version=py38", text=text)
         assert "fs_compat" not in text and "questions" not in text
+
+
+def test_the_analysis_knows_every_builtin_that_a_script_could_hide():
+    tree = ast.parse(Helpers(EVERYTHING, typed=False).text(str, Style()))
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} & vars(builtins).keys()
+    assert {name for name in used if name.islower() and name != "__name__"} <= BUILTINS_OF_HELPERS
 
 
 def test_the_manual_lists_every_helper_for_sharding():

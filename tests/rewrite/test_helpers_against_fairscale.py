@@ -11,7 +11,7 @@ from torch import nn
 
 from tests.checkpointing import test_same_as_fairscale as checkpointing
 from tests.checkpointing import test_same_as_unwrapped as unwrapped
-from tests.checkpointing.modules import Custom, batch, gradients, mlp
+from tests.checkpointing.modules import Custom, Pair, batch, gradients, mlp
 from tests.helpers.scenarios import Scenarios
 from tests.model_parallel import test_layers, test_random
 from tests.rewrite.standalone import HelperLibrary, helpers
@@ -101,10 +101,11 @@ def test_keeps_what_programs_on_fairscale_may_rely_on(name, offload):
     assert_same(cases.ours(f"{name}-{offload}"), cases.theirs(f"{name}-{offload}"))
 
 
-def test_a_tensor_nested_in_a_tuple_gets_no_gradient_as_on_fairscale_but_with_a_warning():
+@pytest.mark.parametrize("pack", [tuple, list, Pair._make])
+def test_a_tensor_nested_in_a_tuple_gets_no_gradient_as_on_fairscale_but_with_a_warning(pack):
     def job(lib):
         torch.manual_seed(0)
-        net = lib.checkpoint_wrapper(Custom(lambda self, x: (self.linear(x), {"aux": self.linear(x).pow(2).sum()})))
+        net = lib.checkpoint_wrapper(Custom(lambda self, x: pack([self.linear(x), {"aux": self.linear(x).sum()}])))
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             output, extras = net(batch())

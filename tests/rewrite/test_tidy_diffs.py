@@ -28,6 +28,10 @@ DEAD = {
         "else:\n    print(HAS)\n",
         "# found\nHAS = True\nprint(HAS)\n",
     ),
+    "between wide gaps": (
+        "x = 1\n\n\ntry:\n    from fairscale.nn import Pipe\nexcept:\n    pass\n\n\ndef f(): ...\n",
+        "x = 1\n\n\ndef f(): ...\n",
+    ),
     "under if": ("x = 1\nif x:\n    from fairscale.nn import Pipe\nprint(x)\n", "x = 1\nprint(x)\n"),
     "beside another library": (
         "try:\n    import apex\n    from fairscale.nn import Pipe\nexcept ImportError:\n    apex = None\n",
@@ -40,6 +44,8 @@ NOT_DEAD = {
     "through a star": f"from library import *\nPipe(x)\n# file: library.py\n{PIPE}",
     "as an attribute": f"import library\nlibrary.Pipe(x)\n# file: library.py\n{PIPE}",
     "by getattr": f"import library\ngetattr(library, 'Pipe')\n# file: library.py\n{PIPE}",
+    "by a computed getattr": f"import library\ngetattr(library, name)\n# file: library.py\n{PIPE}",
+    "through sys.modules": f"{PIPE}getattr(sys.modules[__name__], name)\n",
     "by a patch": f"patch('library.Pipe')\n# file: library.py\n{PIPE}",
     "a package offers it": f"# file: a/__init__.py\n{PIPE}",
     "in __all__": f"{PIPE}__all__ = ['Pipe']\n",
@@ -96,6 +102,29 @@ def test_a_try_with_nothing_left_to_guard_goes(tmp_path, file):
     assert "offload" not in text and "save_on_cpu" not in text
 
 
+@pytest.mark.parametrize(
+    ("legacy", "name", "use"),
+    [
+        ("from fairscale.nn import checkpoint_wrapper", "checkpoint_wrapper", "checkpoint_wrapper"),
+        ("import fairscale", "fairscale", "fairscale.nn.checkpoint_wrapper"),
+    ],
+)
+@pytest.mark.parametrize(
+    "demand", ["assert {} is not None, MESSAGE", "if {} is None:\n        raise ImportError(MESSAGE)"]
+)
+def test_a_demand_for_fairscale_that_can_no_longer_fail_goes(tmp_path, legacy, name, use, demand):
+    source = f"import torch\n\ntry:\n    {legacy}\nexcept ImportError:\n    {name} = None\n\n\ndef build(block):\n"
+    source += f"    {demand.format(name).replace('MESSAGE', repr('Install fairscale'))}\n    return {use}(block)\n"
+    result = rewritten(tmp_path, source)
+    assert result.text.endswith("def build(block):\n    return checkpoint_wrapper(block)\n")
+    assert "fairscale" not in result.text and "ImportError" not in result.text and not result.analysis.needs_compat
+
+
+def test_a_name_from_an_earlier_star_import_is_not_replaced(tmp_path):
+    source = "from settings import *\nfrom fairscale.nn import checkpoint_wrapper\ncheckpoint_wrapper(block, partial)\n"
+    assert "import partial as _partial" in rewritten(tmp_path, f"{source}# file: settings.py\npartial = True\n").text
+
+
 def test_options_that_all_went_leave_no_empty_dict(tmp_path):
     before = f"""
         import torch
@@ -120,6 +149,14 @@ def test_no_import_of_torch_moves_above_code_that_ran_first(tmp_path, legacy):
     setting = "os.environ['TORCH_LOGS'] = 'all'\n"
     text = rewritten(tmp_path, f"import os\nimport torch\n{setting}{legacy}\n{USE}model.state_dict()\n").text
     assert text.partition(setting)[0].count("torch") == 1
+
+
+def test_a_late_conditional_import_puts_nothing_above_the_first_import_of_torch(tmp_path):
+    source = "import os\nos.environ['A'] = '1'\nimport torch\nblock = torch.nn.GELU()\nif block:\n"
+    text = rewritten(
+        tmp_path, f"{source}    from fairscale.nn import checkpoint_wrapper\n    checkpoint_wrapper(block)\n"
+    ).text
+    assert "def checkpoint_wrapper" in text and "torch" not in text.partition("os.environ")[0]
 
 
 def test_a_file_that_loads_torch_late_goes_on_doing_so(tmp_path):

@@ -70,6 +70,9 @@ def update_dependencies(
             Finding(codes.STILL_INSTALLED, place, message) for place in found.installs if place.path in requested
         ]
         findings += [about_file(codes.STALE_DEPENDENCY, path, "this lock file lists fairscale") for path in found.locks]
+        hubs = [path for path in selection.requested if path.name == "hubconf.py"]
+        for place, _ in search(hubs, ["fairscale"], r"""["']fairscale["']"""):
+            findings.append(Finding(codes.STILL_INSTALLED, place, "torch.hub will go on demanding fairscale"))
         for place, _ in search(selection.documents if rewritten else [], ["fairscale"], _INSTALL_LINE):
             findings.append(Finding(codes.INSTALL_LINE_IN_DOCS, place, "this tells readers to install fairscale"))
     if rewritten and not needs.compat:

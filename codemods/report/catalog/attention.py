@@ -152,12 +152,13 @@ CHECKPOINT_FAULTS_MENDED = Kind(
     "FS458",
     "checkpoint-faults-mended",
     Severity.NOTE,
-    "The helper has fairscale's meaning, without its faults. There, a deep copy ran the original's weights, bfloat16 "
-    "autocast was recomputed in float16, and BatchNorm's statistics stood still without gradients. And a module with "
-    "no trainable weights in sight, such as part of a flattened unit, stopped the gradient if it offloaded from a GPU "
-    "or no plain argument needed one.",
-    "Results change only for a checkpointed module that is deep-copied, runs under bfloat16 or CPU autocast, runs "
-    "BatchNorm in training mode without gradients, or stopped the gradient. `fs-migrate verify` finds these on a CPU.",
+    "The helper has fairscale's meaning, without its faults. There, a deep copy ran the original's weights, and "
+    "bfloat16 autocast was recomputed in float16. BatchNorm's statistics stood still without gradients or in nested "
+    "checkpoints, and moved twice if the layer was itself wrapped or was added later. And a module with no trainable "
+    "weights in sight, such as part of a flattened unit, stopped the gradient if it offloaded from a GPU or no plain "
+    "argument needed one.",
+    "Results can change for a checkpointed module that is deep-copied, runs under bfloat16 or CPU autocast, holds "
+    "BatchNorm, or has no trainable weights of its own. Run `fs-migrate verify` to see whether they do.",
     "average = AveragedModel(model)  # ran the weights of `model`",
     "average = AveragedModel(model)  # runs its own",
 )

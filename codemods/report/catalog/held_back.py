@@ -7,11 +7,16 @@ def _held(code: str, name: str, reason: str, advice: str, before: str, after: st
     return Kind(code, name, Severity.ACTION, reason, f"For plain torch: {advice}", before, after)
 
 
+def _retired(code: str, name: str, reason: str, advice: str, before: str, after: str) -> Kind:
+    reason = f"Only fs-migrate's first release reports this; checkpointing now goes to a helper. {reason}"
+    return _held(code, name, reason, advice, before, after)
+
+
 NO_EQUIVALENT = _held(
     "FS201",
     "no-torch-equivalent",
     "torch has nothing that behaves like this name, member or subclass.",
-    "do without it, and run fs-migrate again.",
+    "replace it with code of your own on torch's FSDP. That is real work, and fs_compat runs it as it is.",
     "class Sharded(FSDP):\n    def describe(self):\n        return self.world_size",
     "def describe(model):\n    return dist.get_world_size()",
 )
@@ -27,11 +32,11 @@ ESCAPES = _held(
 UNSEEN_MODULE = _held(
     "FS203",
     "unseen-module",
-    "The wrapped module's code is not in the project, so it may hold running statistics, scalar parameters or "
+    "The wrapped module's code is not in the project, so it may hold scalar parameters or "
     "`wrap` calls of its own, which plain torch treats differently.",
     "check the module for those, and pass --unsafe.",
-    "block = checkpoint_wrapper(other_package.Block())",
-    "block = checkpoint_wrapper(nn.TransformerEncoderLayer(512, 8))",
+    "block = FSDP(other_package.Block())",
+    "block = FSDP(nn.TransformerEncoderLayer(512, 8))",
 )
 DYNAMIC_NAME = _held(
     "FS204",
@@ -42,7 +47,7 @@ DYNAMIC_NAME = _held(
     'wrapper = getattr(fairscale.nn, "checkpoint_wrapper")',
     "wrapper = fairscale.nn.checkpoint_wrapper",
 )
-RUNNING_STATISTICS = _held(
+RUNNING_STATISTICS = _retired(
     "FS205",
     "running-statistics",
     "torch's checkpointing updates running statistics a second time when it recomputes.",
@@ -50,7 +55,7 @@ RUNNING_STATISTICS = _held(
     "checkpoint_wrapper(nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)))",
     "nn.Sequential(checkpoint_wrapper(nn.Conv2d(3, 8, 3)), nn.BatchNorm2d(8))",
 )
-LOST_GRADIENT = _held(
+LOST_GRADIENT = _retired(
     "FS206",
     "gradient-that-fairscale-lost",
     "fairscale gave no gradient to a tensor that a checkpointed forward stored on `self`, or that went in or out "
@@ -59,7 +64,7 @@ LOST_GRADIENT = _held(
     "def forward(self, x):\n    self.penalty = x.pow(2).mean()\n    return self.linear(x)",
     "def forward(self, x):\n    return self.linear(x), x.pow(2).mean()",
 )
-RECOMPUTES_DIFFERENTLY = _held(
+RECOMPUTES_DIFFERENTLY = _retired(
     "FS207",
     "recomputes-differently",
     "The checkpointed forward may not do the same thing twice: it changes its own state, draws Python's random "
@@ -83,7 +88,7 @@ NO_COMMON_PACKAGE = _held(
     "no-common-package",
     "These helpers keep state, so all files must import one copy of them. Nothing in the files' own imports shows a "
     "folder that all of them can import from.",
-    "put the files into one package, or import that package in each of them.",
+    "import the package that holds the layers at the top of each file that is named, outside any `try`.",
     "sys.path.append(os.environ['MODELS'])\nmodel = import_module('transformer')",
     "from models import transformer",
 )

@@ -50,3 +50,13 @@ IGNORED = Kind(
     "from fairscale.nn import wrap  # fs-migrate: ignore",
     "from fairscale.nn import wrap",
 )
+SHARED_WITH_LIBRARY = Kind(
+    "FS106",
+    "groups-shared-with-library",
+    Severity.ACTION,
+    "This library imports fairscale itself, and its layers use the model-parallel groups that the project sets up. "
+    "If only the project moved, they would find none.",
+    "Call `fs_compat.install()` before both imports, or keep fairscale. Then pass --accept model-parallel.",
+    "from llama import Llama",
+    "import fs_compat\nfs_compat.install()\nfrom llama import Llama",
+)
