@@ -9,7 +9,9 @@ from tests.support.equality import TOLERANCE
 
 LEFT_OUT = [
     *OPTIONS,  # test_options.py has these.
-    "hooks_on_parameters_and_references_to_them",  # Recurrent layers need kernels that the simulator lacks.
+    # Recurrent layers need kernels that the simulator lacks.
+    "checkpointed_recurrent_layers",
+    "hooks_on_parameters_and_references_to_them",
 ]
 cases = {1: Cases(), 2: Cases()}
 for name, habit in suite.cases.items():

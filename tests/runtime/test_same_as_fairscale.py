@@ -212,6 +212,14 @@ def checkpoints_inside_and_around_units(lib):
     return train(shard(nn.Sequential(nn.Linear(6, 6), region, shard(lib.checkpoint_wrapper(block())))))
 
 
+@case(dtype=torch.float32, warns="nested in a module's result")  # The LSTM's pair of states.
+def checkpointed_recurrent_layers(lib):
+    """They keep a list of their weights, which are stale views once the optimizer has stepped."""
+    shard = sharder(lib)
+    layers = {"gru": lib.checkpoint_wrapper(nn.GRU(6, 6)), "lstm": shard(lib.checkpoint_wrapper(nn.LSTM(6, 6)))}
+    return train(shard(Apply(lambda m, x: m.lstm(m.gru(m.first(x))[0])[0], first=nn.Linear(6, 6), **layers)))
+
+
 @case(flat=False)
 def reentrant_checkpoints_share_an_unflattened_unit(lib):
     def forward(self, x):

@@ -34,7 +34,10 @@ class Attributes:
                     self.caches.add((id(module), name))
                 else:
                     for item in _latest_items(value):
-                        if issubclass(type(item), torch.Tensor) and item.grad_fn is not None:
+                        if not (issubclass(type(item), torch.Tensor) and item.requires_grad):
+                            continue
+                        # Weights first: grad_fn raises for a view of a flat parameter from before the last step.
+                        if is_derived_weight(module, name, item) or item.grad_fn is not None:
                             self.tensors[id(item)] = module, name, item
 
     def flipped_since(self, before: "Attributes") -> bool:
