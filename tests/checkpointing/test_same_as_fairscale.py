@@ -295,7 +295,12 @@ def decayed(net, call):
 @sharded
 def an_unused_output_under_ddp_and_in_units(lib):
     wrap, unflattened = lib.checkpoint_wrapper, functools.partial(lib.FSDP, flatten_parameters=False)
-    results = []
+    results, outputs = [], []
+
+    def first_output(net, x):
+        outputs.append(net(x))  # fairscale skips the hook of a tensor that gets the id of a freed output.
+        return outputs[-1][0]
+
     for build in [
         lambda block: nn.parallel.DistributedDataParallel(wrap(block)),
         lambda block: lib.FSDP(wrap(block)),
@@ -303,7 +308,7 @@ def an_unused_output_under_ddp_and_in_units(lib):
         lambda block: unflattened(nn.Sequential(nn.Linear(8, 8), wrap(unflattened(block)))),
     ]:
         torch.manual_seed(0)
-        results.append(decayed(build(with_a_probe()), lambda net, x: net(x)[0]))
+        results.append(decayed(build(with_a_probe()), first_output))
     return results
 
 
