@@ -42,6 +42,8 @@ def check_before_backward(shards: Sequence[torch.Tensor], settings: Settings) ->
         _warn(
             "On one rank fairscale applied its gradient divide factors once more at every step; fs_compat does so once."
         )
+    if settings.world_size == 1 and settings.compute_dtype is not None and settings.reduce_dtype != torch.float32:
+        _warn("On one rank fairscale left the gradients of mixed precision in half precision; fs_compat widens them.")
     for shard in shards:
         if settings.world_size > 1 and shard.grad is not None and not shard.requires_grad:
             _warn(

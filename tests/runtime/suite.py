@@ -82,6 +82,8 @@ class Suite:
             assert not outcome.error, f"on {library}:\n{outcome.error}"
             if library != "fairscale":
                 expected = self.cases[name].marks.get("warns")
-                assert len(outcome.warnings) == bool(expected), outcome.warnings
-                assert not expected or expected in outcome.warnings[0]
+                # Every case with mixed precision gives this one on one rank. test_rounding_warnings.py expects it.
+                warned = [text for text in outcome.warnings if world_size > 1 or "widens them" not in text]
+                assert len(warned) == bool(expected), warned
+                assert not expected or expected in warned[0]
         return [outcome.value for outcome in outcomes]
