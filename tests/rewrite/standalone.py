@@ -24,7 +24,7 @@ def helper_text(wanted):
 @functools.cache
 def helpers():
     """Call it before forking ranks, or in each of them."""
-    module = sys.modules["_torch_helpers"] = types.ModuleType("_torch_helpers")
+    module = sys.modules["all_helpers"] = types.ModuleType("all_helpers")  # Not a project's name for it.
     exec(helper_text([*PUBLIC_NAMES, "offload_to_cpu"]), vars(module))
     return module
 

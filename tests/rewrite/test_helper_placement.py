@@ -136,7 +136,6 @@ PROJECTS = {
 def start(project, command):
     os.chdir(project)
     sys.modules.update({name: None for name in sys.modules if name.partition(".")[0] in ("fairscale", "fs_compat")})
-    sys.modules.pop("_torch_helpers", None)
     if command.startswith("-m "):
         sys.path[0] = str(project)
         runpy.run_module(command[3:], run_name="__main__")
