@@ -86,7 +86,7 @@ def compare(rank, folder):
 
 
 def main(python):
-    from codemods.rules.helper_module import HelperModule
+    from codemods.editing.helper_module import HelperModule
 
     with tempfile.TemporaryDirectory() as folder:
         module = HelperModule(Path(folder))

@@ -87,7 +87,7 @@ def _plan(paths: Sequence[Path], selection: Selection, settings: Settings, progr
     for done, group in enumerate(analysis.groups):
         changes = []
         if group.has_edits:
-            from codemods.rules import rewrite  # It brings libcst.
+            from codemods.editing import rewrite  # It brings libcst.
 
             if progress:
                 progress(done, len(analysis.groups))

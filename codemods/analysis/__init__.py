@@ -4,15 +4,16 @@ import dataclasses
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from codemods.analysis import old_torch, references, strings, syntax, to_helpers, unused_imports
+from codemods.analysis import old_torch, references, strings, to_helpers, unused_imports
 from codemods.analysis.changes import Change
 from codemods.analysis.decision import Decision
 from codemods.analysis.homes import Home, choose_homes
 from codemods.analysis.moves import Moves
 from codemods.analysis.outcomes import Choices, Destination, Outcome, Target
-from codemods.analysis.project import LIBRARIES, Project
 from codemods.analysis.staying import Staying
 from codemods.analysis.usage import Usage
+from codemods.engine import syntax
+from codemods.engine.project import LIBRARIES, Project
 from codemods.files.selection import Selection
 from codemods.files.source import mentions
 from codemods.report.findings import Finding, Location

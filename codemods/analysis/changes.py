@@ -2,14 +2,13 @@
 
 import ast
 import dataclasses
+import re
 
 from codemods.analysis.outcomes import Target
 from codemods.analysis.references import LegacyImport, Reference
+from codemods.engine.emitted import EMITTED
 
-_TEMPLATES_WITH_HELPERS = {
-    *("load", "clip_shards", "no_sync", "no_sync_method"),
-    *("optimizer_state_dict", "optimizer_load_state_dict", "gather_optimizer"),
-}
+_GIVEN = {"self", "other", "first", "arguments"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -114,45 +113,31 @@ class TranslateOptions(Change):
     target: Target
     settings: dict[str, Setting]
     overrides: frozenset[str]  # Families that must be spelled out even at their defaults.
-    casts_inputs: bool
-    names_device: bool
     is_expanded: bool = False  # The settings are a dataclass's fields.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class CastRootInputs(Change):
-    """The root shares its policy with the inner units, which must not cast. With `settings`, it gets its own."""
+class Respell(Change):
+    """Replace a method call or an attribute by a template.
 
-    settings: dict[str, Setting] | None = None
-
-    @property
-    def needs_helper(self) -> bool:
-        return self.settings is None
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class AutoWrapCall(Change):
-    policy: ast.expr | None  # None for the default policy.
-    wraps_root: bool
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Member(Change):
-    """Replace a method call or an attribute by a template of the member rule."""
+    In it `$self` is the receiver, `$arguments` are the call's own, `$first` is the first of those, and `$other` is the
+    text given here. Any other `$name` is an emitted name or a helper.
+    """
 
     template: str
-    model: str = ""  # Source text, where the receiver is an optimizer.
+    other: str = ""
 
     @property
     def needs_helper(self) -> bool:
-        return self.template in _TEMPLATES_WITH_HELPERS
+        return any(name not in EMITTED and name not in _GIVEN for name in re.findall(r"\$(\w+)", self.template))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class ZeroCall(Change):
-    """A call of `OSS` or of its `consolidate_state_dict`."""
-
-    is_constructor: bool
+class EditArguments(Change):
+    renamed: dict[str, str] = dataclasses.field(default_factory=dict)
+    removed: tuple[str | int, ...] = ()  # By keyword or by position.
+    second: tuple[str, str | ast.expr] | None = None  # To insert: its keyword, and a template or code from elsewhere.
+    added: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -3,11 +3,12 @@
 import ast
 from collections.abc import Iterator
 
-from codemods.analysis import reaching, syntax, unused_imports
+from codemods.analysis import unused_imports
 from codemods.analysis.changes import DropArguments, NeedOption
 from codemods.analysis.references import LegacyImport, Reference
 from codemods.analysis.review import Review, quote
 from codemods.analysis.usage import Usage
+from codemods.engine import reaching, syntax
 from codemods.report.catalog import attention
 
 WRAPPER = "checkpoint_wrapper"

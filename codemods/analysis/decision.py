@@ -2,7 +2,7 @@
 
 import ast
 
-from codemods.analysis import syntax, to_helpers
+from codemods.analysis import to_helpers
 from codemods.analysis.changes import Change
 from codemods.analysis.homes import Clients, folders_for
 from codemods.analysis.outcomes import Choices, Destination, Target
@@ -11,6 +11,7 @@ from codemods.analysis.review import in_order
 from codemods.analysis.staying import Staying
 from codemods.analysis.to_helpers import ToHelpers
 from codemods.analysis.usage import Usage
+from codemods.engine import syntax
 from codemods.report.catalog import attention, held_back
 from codemods.report.findings import Finding
 from fs_compat._tables.names import Feature

@@ -4,9 +4,9 @@ import collections
 import dataclasses
 from pathlib import Path
 
-from codemods.analysis.project import Project
 from codemods.analysis.routes import Route, Routes
-from codemods.analysis.syntax import Module
+from codemods.engine.project import Project
+from codemods.engine.syntax import Module
 
 Clients = list[Module]  # Files that must share one module, since its helpers keep state.
 

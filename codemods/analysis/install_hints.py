@@ -4,8 +4,9 @@ import ast
 import re
 from collections.abc import Iterator
 
-from codemods.analysis import references, syntax
-from codemods.analysis.syntax import Module
+from codemods.analysis import references
+from codemods.engine import syntax
+from codemods.engine.syntax import Module
 from codemods.report.catalog import attention
 from codemods.report.findings import Finding
 

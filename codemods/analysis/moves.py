@@ -4,13 +4,14 @@ import ast
 import collections
 from collections.abc import Iterator
 
-from codemods.analysis import install_hints, syntax, unused_imports
+from codemods.analysis import install_hints, unused_imports
 from codemods.analysis.changes import Change, LocalImports, MoveImport, RenameLibrary, UseTorchName
 from codemods.analysis.decision import Decision
 from codemods.analysis.outcomes import Destination
 from codemods.analysis.references import LegacyImport, Reference, is_ignored
 from codemods.analysis.strings import Mention, Use
 from codemods.analysis.usage import Usage
+from codemods.engine import syntax
 from codemods.report.findings import Finding
 from fs_compat._tables.names import Feature
 

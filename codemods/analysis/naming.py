@@ -2,13 +2,14 @@
 
 import ast
 
-from codemods.analysis import reaching, syntax, unused_imports
+from codemods.analysis import unused_imports
 from codemods.analysis.changes import DropExport
 from codemods.analysis.references import LegacyImport, Reference, is_ignored
 from codemods.analysis.review import Review, quote
 from codemods.analysis.staying import Staying
 from codemods.analysis.strings import Use
 from codemods.analysis.usage import Usage
+from codemods.engine import reaching, syntax
 from codemods.report.catalog import held_back
 from fs_compat._tables.names import Feature
 

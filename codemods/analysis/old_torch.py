@@ -2,10 +2,10 @@
 
 import ast
 
-from codemods.analysis import syntax
 from codemods.analysis.changes import Change, OldTorchName, OldTorchOffload
 from codemods.analysis.references import is_ignored
-from codemods.analysis.syntax import Module
+from codemods.engine import syntax
+from codemods.engine.syntax import Module
 
 WORDS = ["algorithms._checkpoint"]
 _HOME = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"

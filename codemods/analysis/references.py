@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from codemods.analysis import reaching, syntax
-from codemods.analysis.project import LIBRARIES, Project
-from codemods.analysis.syntax import Binding, Module
+from codemods.engine import reaching, syntax
+from codemods.engine.project import LIBRARIES, Project
+from codemods.engine.syntax import Binding, Module
 from fs_compat._tables import names
 from fs_compat._tables.names import Feature, Symbol
 

@@ -3,8 +3,8 @@
 import ast
 import dataclasses
 
-from codemods.analysis import syntax
 from codemods.analysis.changes import Change
+from codemods.engine import syntax
 from codemods.report.findings import Finding, Kind
 from fs_compat._tables.names import Feature
 

@@ -4,10 +4,10 @@ import ast
 import dataclasses
 from pathlib import Path
 
-from codemods.analysis import syntax
-from codemods.analysis.project import Project
 from codemods.analysis.references import legacy_imports
-from codemods.analysis.syntax import Module
+from codemods.engine import syntax
+from codemods.engine.project import Project
+from codemods.engine.syntax import Module
 from codemods.files.source import mentions
 
 

@@ -4,9 +4,10 @@ import ast
 import re
 from collections.abc import Collection
 
-from codemods.analysis import references, syntax
+from codemods.analysis import references
 from codemods.analysis.strings import Use
 from codemods.analysis.usage import Place, Usage
+from codemods.engine import syntax
 from codemods.report.catalog import staying as codes
 from codemods.report.findings import Finding, Kind, Location
 from fs_compat._tables import names

@@ -6,9 +6,9 @@ import enum
 import re
 from collections.abc import Iterator
 
-from codemods.analysis import syntax
 from codemods.analysis.references import feature_of
-from codemods.analysis.syntax import Module
+from codemods.engine import syntax
+from codemods.engine.syntax import Module
 from fs_compat._tables import names
 from fs_compat._tables.names import Feature, Symbol
 

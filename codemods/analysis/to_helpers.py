@@ -5,15 +5,16 @@ Mostly only the import changes. All that can hold them back is a name that is lo
 
 import ast
 
-from codemods.analysis import checkpointing, naming, syntax, unused_imports
+from codemods.analysis import checkpointing, naming, unused_imports
 from codemods.analysis.changes import Change, RedirectImport, UseHelper
 from codemods.analysis.references import LegacyImport, Reference, is_ignored, legacy_import
 from codemods.analysis.review import Review, quote
 from codemods.analysis.routes import Routes
 from codemods.analysis.staying import Staying
 from codemods.analysis.strings import Use
-from codemods.analysis.syntax import Module
 from codemods.analysis.usage import Usage
+from codemods.engine import syntax
+from codemods.engine.syntax import Module
 from codemods.report.catalog import attention, held_back
 from fs_compat._tables import names
 from fs_compat._tables.names import Feature

@@ -3,10 +3,10 @@
 import ast
 import re
 
-from codemods.analysis import syntax
-from codemods.analysis.project import Project
 from codemods.analysis.references import LegacyImport, legacy_import
-from codemods.analysis.syntax import Module
+from codemods.engine import syntax
+from codemods.engine.project import Project
+from codemods.engine.syntax import Module
 from codemods.files.source import mentions
 from fs_compat._tables import names
 

@@ -6,10 +6,10 @@ import functools
 from collections.abc import Iterator
 from pathlib import Path
 
-from codemods.analysis import syntax
-from codemods.analysis.project import Project
 from codemods.analysis.references import LegacyImport, Reference
 from codemods.analysis.strings import Mention, Use
+from codemods.engine import syntax
+from codemods.engine.project import Project
 from fs_compat._tables.names import Feature, Symbol
 
 

@@ -1,6 +1,6 @@
 """fairscale's `checkpoint_wrapper`, on torch's reentrant checkpoint.
 
-A project gets the options and the flags of the passes only if it uses them: see OPTIONAL in rules/helpers.py.
+A project gets the options and the flags of the passes only if it uses them: see OPTIONAL in editing/helpers.py.
 """
 
 from __future__ import annotations

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,23 +13,144 @@ from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import (
+    FullStateDictConfig,
+    FullyShardedDataParallel,
+    StateDictType,
+    fully_shard,
+)
+from torch.distributed.fsdp._runtime_utils import _reshard
 from torch.distributed.fsdp.wrap import wrap
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 
-def shard(module: Any, **options: Any) -> Any:
-    """Shard a module. Parameters that a step leaves out get zero gradients."""
+def shard(
+    module: Any,
+    flat: bool = True,
+    state_dict_device: Any = None,
+    state_dict_on_rank_0_only: bool = False,
+    **options: Any,
+) -> Any:
+    """`fully_shard`, with the few things that fairscale did otherwise."""
+    if torch.distributed.get_world_size() == 1:
+        options["reshard_after_forward"] = True  # Keep no stale copy.
+    _add_first_hook(module, _show_inputs)
     fully_shard(module, **options)
-    module.set_reduce_scatter_unused_params(True, recurse=False)
+    _hide_inputs_if_root(module)
+    # A root stays gathered after its forward. zero_grad must reach the shards.
+    shards = list(module.parameters())
+    module.parameters = lambda recurse=True: iter(shards)
+    if flat:
+        # Unused parameters get zero gradients, and autocast keeps no weights.
+        module.set_reduce_scatter_unused_params(True, recurse=False)
+        module.register_forward_hook(lambda *_: torch.clear_autocast_cache())
+    _allow_unfreezing(module)
+    _cast_root_inputs(module, options.get("mp_policy"))
+    _cast_buffers_once(module, options.get("mp_policy"))
+    if state_dict_device is not None:
+        module._saves_to = state_dict_device
+    if state_dict_on_rank_0_only:
+        module._saves_nothing = torch.distributed.get_rank() > 0
     return module
 
 
-def casting_inputs(mp_policy: Any = None, **options: Any) -> dict[str, Any]:
-    """The options for the root, which alone casts its inputs."""
-    if mp_policy is not None:
-        options["mp_policy"] = replace(mp_policy, cast_forward_inputs=True)
-    return options
+def shard_fsdp1(
+    module: Any,
+    state_dict_device: Any = None,
+    state_dict_on_rank_0_only: bool = False,
+    **options: Any,
+) -> Any:
+    """torch's FSDP1, with the few things that fairscale did otherwise."""
+    if not torch.cuda.is_available():
+        options["device_id"] = torch.device("cpu")
+    _add_first_hook(module, _show_inputs)
+    unit: Any = FullyShardedDataParallel(module, **options)
+    _hide_inputs_if_root(unit)
+    _cast_root_inputs(unit, options.get("mixed_precision"))
+    _cast_buffers_once(unit, options.get("mixed_precision"))
+    if state_dict_device is not None:
+        unit._saves_to = state_dict_device
+    if state_dict_on_rank_0_only:
+        unit._saves_nothing = torch.distributed.get_rank() > 0
+    return unit
+
+
+def _add_first_hook(module: Any, hook: Any) -> Any:
+    register = module.register_forward_pre_hook
+    return register(hook, prepend=True, with_kwargs=True)
+
+
+def _hide_inputs_if_root(unit: Any) -> None:
+    """torch would move the root's inputs, and copy its lists and dicts."""
+    for part in unit.modules():
+        part._is_outermost = part is unit
+    _add_first_hook(unit, _hide_inputs)
+
+
+def _hide_inputs(unit: Any, args: Any, kwargs: Any) -> Any:
+    if unit._is_outermost:
+        return (), {"_inputs": lambda: (args, kwargs)}
+    return None
+
+
+def _show_inputs(module: Any, args: Any, kwargs: Any) -> Any:
+    return kwargs["_inputs"]() if "_inputs" in kwargs else None
+
+
+def _cast_root_inputs(unit: Any, policy: Any) -> None:
+    """Only the root casts, only float32, and no gradient flows back."""
+
+    def cast(value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.dtype is torch.float32:
+            needs_grad = value.is_leaf and value.requires_grad
+            rounded = value.detach().to(policy.param_dtype)
+            return rounded.requires_grad_(needs_grad)
+        if isinstance(value, dict):
+            value = copy.copy(value)
+            for key in value:
+                value[key] = cast(value[key])
+        elif isinstance(value, tuple) and hasattr(value, "_fields"):
+            return type(value)(*map(cast, value))
+        elif isinstance(value, (list, tuple)):
+            return type(value)(map(cast, value))
+        return value
+
+    def hook(module: Any, args: Any, kwargs: Any) -> Any:
+        return cast((args, kwargs)) if module._is_outermost else None
+
+    if policy and policy.param_dtype:
+        _add_first_hook(unit, hook)
+
+
+def _cast_buffers_once(unit: Any, policy: Any) -> None:
+    """The first forward casts float buffers to their unit's compute dtype."""
+
+    def cast(module: Any, dtype: torch.dtype) -> None:
+        dtype = vars(module).get("_buffer_dtype", dtype)
+        for name, buffer in list(module._buffers.items()):
+            if buffer is not None and buffer.is_floating_point():
+                setattr(module, name, buffer.to(dtype))
+        for child in module.children():
+            cast(child, dtype)
+
+    def hook(module: Any, args: Any, kwargs: Any) -> None:
+        handle.remove()
+        if module._is_outermost:
+            cast(module, torch.float32)
+
+    unit._buffer_dtype = (policy and policy.param_dtype) or torch.float32
+    handle = _add_first_hook(unit, hook)
+
+
+def _allow_unfreezing(unit: Any) -> None:
+    """The gathered parameters keep the `requires_grad` that they first had."""
+
+    def hook(module: Any, args: Any) -> None:
+        gathered = torch.nn.Module.parameters(module)
+        for own in module.parameters():
+            next(gathered).requires_grad_(own.requires_grad)
+
+    unit.register_forward_pre_hook(hook)
 
 
 def auto_wrap(
@@ -80,14 +201,60 @@ def no_sync(model: Any) -> Iterator[None]:
         model.set_requires_gradient_sync(True)
 
 
+def full_state_dict(model: Any) -> Any:
+    """Call on every rank. A copy of the whole weights, not their shards."""
+    state_dict = model.state_dict()
+    shards = [t for t in state_dict.values() if isinstance(t, DTensor)]
+    home = shards[0].device if shards else None  # The CPU, if offloaded.
+    return _copy_sharded_entries(model, state_dict, home)
+
+
+def full_state_dict_fsdp1(model: Any) -> Any:
+    """Call on every rank. A copy of the whole weights, as they are now."""
+    is_module = isinstance(model, torch.nn.Module)
+    units = FullyShardedDataParallel.fsdp_modules(model) if is_module else []
+    for unit in units:
+        if unit._handle and unit._is_root is not None:
+            _reshard(unit, unit._handle, True)  # Or an old copy is saved.
+    is_offloaded = any(unit.cpu_offload.offload_params for unit in units)
+    if not is_offloaded and not hasattr(model, "_saves_to"):
+        return _copy_sharded_entries(model, model.state_dict(), None)
+    kind = StateDictType.FULL_STATE_DICT
+    config = FullStateDictConfig(offload_to_cpu=True)
+    with FullyShardedDataParallel.state_dict_type(model, kind, config):
+        return _copy_sharded_entries(model, model.state_dict(), "cpu")
+
+
+def _copy_sharded_entries(model: Any, state_dict: Any, device: Any) -> Any:
+    if not isinstance(model, torch.nn.Module):
+        return state_dict
+    parts = model.named_modules()
+    paths = [path for path, part in parts if "_is_outermost" in vars(part)]
+    prefixes = tuple(f"{path}." if path else "" for path in paths)
+    is_wanted = not getattr(model, "_saves_nothing", False)
+    for name, value in list(state_dict.items()):
+        if isinstance(value, DTensor):
+            own: Any = value.to(value.device_mesh.device_type)
+            value = own.full_tensor()
+        if not is_wanted:
+            del state_dict[name]
+        elif name.startswith(prefixes) and isinstance(value, torch.Tensor):
+            dtype = torch.float32 if value.is_floating_point() else None
+            place = getattr(model, "_saves_to", device)
+            state_dict[name] = value.to(place, dtype, copy=True)
+    return state_dict
+
+
 def load_full_state_dict(
-    model: torch.nn.Module,
+    model: Any,
     state_dict: dict[str, Any],
-    strict: bool = True,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """Load whole tensors. set_model_state_dict would miss absent keys."""
-    shards = dict(state_dict)
-    for name, own in model.state_dict().items():
+    shards = copy.copy(state_dict)
+    is_module = isinstance(model, torch.nn.Module)
+    for name, own in model.state_dict().items() if is_module else ():
         whole = shards.get(name)
         is_whole = whole is not None and not isinstance(whole, DTensor)
         if is_whole and isinstance(own, DTensor):
@@ -97,7 +264,7 @@ def load_full_state_dict(
                 own.placements,
                 src_data_rank=None,
             )
-    return model.load_state_dict(shards, strict=strict)
+    return model.load_state_dict(shards, *args, **kwargs)
 
 
 def clip_sharded_grad_norm_(
@@ -118,10 +285,18 @@ def clip_sharded_grad_norm_(
     return total
 
 
+def _free_gathered(model: Any) -> None:
+    """torch finds a parameter's name only while the module shows its shard."""
+    for part in model.modules():
+        if hasattr(type(part), "reshard"):
+            part.reshard()
+
+
 def gather_optimizer_state(model: torch.nn.Module, optimizer: Any) -> Any:
     """Call on every rank. Rank 0 gets the whole state, and the others None."""
     if not optimizer.state:  # torch would fill it by taking a step.
         return optimizer.state_dict()
+    _free_gathered(model)
     on_gpu = torch.distributed.get_backend() != "gloo"
     options = StateDictOptions(full_state_dict=True, cpu_offload=on_gpu)
     state_dict = get_optimizer_state_dict(model, optimizer, options=options)
@@ -143,13 +318,21 @@ def load_optimizer_state(
     state = (state_dict or {}).get("state")
     if state == {}:
         optimizer.load_state_dict(state_dict)
-    elif any(isinstance(key, int) for key in state or ()):
+        return
+    if any(isinstance(key, int) for key in state or ()):
         cure = "use `fs-migrate convert`"
         raise ValueError(f"Optimizer state in the old format: {cure}.")
-    else:
-        options = StateDictOptions(
-            full_state_dict=True,
-            broadcast_from_rank0=True,
-        )
-        whole = state_dict if state else {}
-        set_optimizer_state_dict(model, optimizer, whole, options=options)
+    _free_gathered(model)
+    # torch fills an empty optimizer by a step, but only if no gradient is set.
+    grads = {p: p.grad for p in model.parameters()}
+    model.zero_grad()
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    whole = copy.copy(state_dict) if state else {}
+    set_optimizer_state_dict(model, optimizer, whole, options=options)
+    for parameter, grad in grads.items():
+        parameter.grad = grad
+    # It also gives settings such as `initial_lr` to rank 0 alone.
+    groups = [{**group, "params": None} for group in optimizer.param_groups]
+    torch.distributed.broadcast_object_list(groups)
+    for index, group in enumerate(optimizer.param_groups):
+        group.update(groups[index], params=group["params"])

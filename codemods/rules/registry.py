@@ -1,19 +1,48 @@
-"""Which rule carries out each kind of change."""
+"""How a rule makes itself known."""
 
+import collections
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import NamedTuple
 
-from codemods.analysis.changes import Change
-from codemods.rules.editor import Editor
+from codemods.engine.roles import Role
+from codemods.engine.run import Use
+from codemods.rules.audit import Audit
+from fs_compat._tables.names import Feature
 
-_Change = TypeVar("_Change", bound=Change)
-_Rule = Callable[[Editor, _Change], None]
-RULES: dict[type[Change], _Rule[Any]] = {}
+Claim = Callable[[Audit, Use], bool]
+Check = Callable[[Audit], None]
+CLAIMS: dict[Role, list[Claim]] = collections.defaultdict(list)
+CHECKS: dict[Feature, list[Check]] = collections.defaultdict(list)
 
 
-def rule(kind: type[_Change]) -> Callable[[_Rule[_Change]], _Rule[_Change]]:
-    def register(function: _Rule[_Change]) -> _Rule[_Change]:
-        RULES[kind] = function
-        return function
+class Example(NamedTuple):
+    """`ends` is where the code goes, `torch` or `fs_compat`, and then the codes of its findings.
+
+    The code may use the imports and the small functions of tests/support/legacy_programs.py.
+    """
+
+    name: str
+    code: str
+    ends: str = "torch"
+    on_fsdp1: str = ""  # If it differs.
+    runs: bool = True  # False if it hangs, raises or needs a GPU on fairscale too.
+
+
+def claims(*roles: Role) -> Callable[[Claim], Claim]:
+    """The function is asked about each use of such a subject. It returns True if it has dealt with the use."""
+
+    def register(claim: Claim) -> Claim:
+        for role in roles:
+            CLAIMS[role].append(claim)
+        return claim
+
+    return register
+
+
+def checks(*features: Feature) -> Callable[[Check], Check]:
+    def register(check: Check) -> Check:
+        for feature in features or [Feature.SHARDING]:
+            CHECKS[feature].append(check)
+        return check
 
     return register

@@ -121,7 +121,7 @@ def test_ctrl_c_and_our_own_faults_give_no_traceback(project, run, monkeypatch):
         def rewrite(group, error=error):
             raise error
 
-        monkeypatch.setattr("codemods.rules.rewrite", rewrite)
+        monkeypatch.setattr("codemods.editing.rewrite", rewrite)
         result = run(*COMPAT, ".")
         assert (result.code, read_tree(root)) == (code, before)
         assert text in result.err

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import fs_compat.nn
 from codemods.analysis.to_helpers import FEATURES
-from codemods.rules.helper_module import HelperModule
+from codemods.editing.helper_module import HelperModule
 from fs_compat._tables import names
 
 PUBLIC_NAMES = [name for feature, listed in names.DEFINED.values() if feature in FEATURES for name in listed.split()]

@@ -6,8 +6,8 @@ import textwrap
 
 from codemods.analysis import analyse
 from codemods.analysis.outcomes import Target
+from codemods.editing import rewrite
 from codemods.files.selection import select
-from codemods.rules import rewrite
 
 
 @dataclasses.dataclass

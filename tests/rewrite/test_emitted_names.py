@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-import codemods.rules
+import codemods.editing
 from codemods.analysis import changes
 from codemods.analysis.sharding.options import FAMILIES
-from codemods.rules.emitted import EMITTED
-from codemods.rules.members import TEMPLATES
-from codemods.rules.registry import RULES
+from codemods.editing.members import TEMPLATES
+from codemods.editing.registry import RULES
+from codemods.engine.emitted import EMITTED
 from fs_compat._tables.options import BY_NAME
 
 
@@ -28,8 +28,8 @@ def test_the_analysis_knows_which_members_need_a_helper(template):
 
 
 def test_every_kind_of_change_has_a_rule():
-    for path in Path(codemods.rules.__file__).parent.glob("[a-z]*.py"):
-        importlib.import_module(f"codemods.rules.{path.stem}")
+    for path in Path(codemods.editing.__file__).parent.glob("[a-z]*.py"):
+        importlib.import_module(f"codemods.editing.{path.stem}")
     assert set(changes.Change.__subclasses__()) - {changes.MoveImport, changes.NeedOption} <= set(RULES)
 
 

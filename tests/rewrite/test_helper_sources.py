@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from codemods.analysis import syntax
 from codemods.analysis.to_helpers import BUILTINS_OF_HELPERS
+from codemods.editing.helpers import OPTIONAL, SOURCES, Helpers, Style
+from codemods.engine import syntax
+from codemods.engine.emitted import EMITTED
 from codemods.files.source import read_source
-from codemods.rules.emitted import EMITTED
-from codemods.rules.helpers import OPTIONAL, SOURCES, Helpers, Style
 from tests.rewrite.standalone import PUBLIC_NAMES, helper_text, helpers
 
 SHARDING = re.findall(r"(?m)^def (\w+)", SOURCES[-1].read_text())

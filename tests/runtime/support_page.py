@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fs_compat._tables import names
-from fs_compat._tables.options import FSDP_OPTIONS, LAST_RELEASE, RELEASES
+from fs_compat._tables.options import FSDP_OPTIONS, LAST_RELEASE, RELEASES, Rewrite
 
 PAGE = Path(__file__).parents[2] / "docs" / "support.md"
 
@@ -20,18 +20,26 @@ def span(releases):
     return releases[0] if len(releases) == 1 else f"{releases[0]} to {releases[-1]}"
 
 
+def rewritten(option):
+    if option.rewrite is not Rewrite.HELD:
+        return option.rewrite.name.lower()
+    return "holds back, unless at its default" + "".join(f" or equal to `{name}`" for name in option.like)
+
+
 def render():
     options = [
-        [code([o.name]), code([repr(o.default)]), span(o.releases), o.fsdp1, o.fsdp2, o.own]
+        [code([o.name]), code([repr(o.default)]), span(o.releases), o.fsdp1, o.fsdp2, o.remark, rewritten(o)]
         for o in FSDP_OPTIONS
-        if not o.no_effect
+        if o.has_effect
     ]
-    idle = [[code([o.name]), span(o.releases), o.no_effect] for o in FSDP_OPTIONS if o.no_effect]
+    idle = [[code([o.name]), span(o.releases), o.remark, rewritten(o)] for o in FSDP_OPTIONS if not o.has_effect]
     modules = [
         [code([f"fs_compat.{path}".rstrip(".")]), code(sorted(names.names_in(path)))]
         for path in sorted(names.MODULES)
         if names.names_in(path)
     ]
+    columns = ["Option", "Default", "Releases", "In torch's FSDP1", "In torch's FSDP2", "fs_compat itself"]
+    columns.append("In a rewrite")
     lacking = {}
     for path, replacement in names.NOT_PROVIDED.items():
         lacking.setdefault(replacement, []).append(f"fairscale.{path}")
@@ -48,11 +56,11 @@ fs_compat has the API of fairscale {LAST_RELEASE}, and the older spellings that 
 "Releases" says which of fairscale {", ".join(RELEASES)} have the option. Arguments passed by position
 follow the order of {LAST_RELEASE}.
 
-{table(["Option", "Default", "Releases", "In torch's FSDP1", "In torch's FSDP2", "fs_compat itself"], options)}
+{table(columns, options)}
 
 These options are accepted and have no effect. A value that would have mattered gets one `CompatibilityWarning`.
 
-{table(["Option", "Releases", "Why"], idle)}
+{table(["Option", "Releases", "Why", "In a rewrite"], idle)}
 
 ## Modules and names
 

@@ -89,10 +89,18 @@ class Program:
 
     name: str
     main: str
-    on_torch: tuple = ()  # The targets that must not hold it back.
+    ends: str = "torch"  # Or "fs_compat", and then the codes of findings that must be there.
+    on_fsdp1: str = ""  # If it differs.
     dtype: torch.dtype = torch.float32
     reports: str = ""  # Source text at whose line there must be a finding.
     same_savings: bool = True
+
+    def assert_ends_as_pinned(self, result, target):
+        destination, *codes = (self.on_fsdp1 if target == "fsdp1" and self.on_fsdp1 else self.ends).split()
+        reported = set(re.findall(r"\bFS\d{3}\b", result.report))
+        assert ("fs_compat" if result.libraries else "torch") == destination
+        assert set(codes) <= reported
+        assert {code for code in reported if "FS200" < code < "FS400"} <= set(codes), "another reason holds it back"
 
     def write(self, folder):
         first, *rest = re.split(r"^# file: (.*)\n", textwrap.dedent(self.main), flags=re.MULTILINE)
@@ -102,14 +110,14 @@ class Program:
         return folder
 
 
-def hazard(name, main, **options):
-    """The obvious rewrite is wrong. It may end on torch or on fs_compat, but must give the same results."""
-    return Program(name, main, **options)
+def hazard(name, main, ends, on_fsdp1="", **options):
+    """The obvious rewrite is wrong. Where it ends, it must give the same results."""
+    return Program(name, main, ends, on_fsdp1, **options)
 
 
-def safe(name, main, on_torch=TARGETS, **options):
+def safe(name, main, **options):
     """Must give the same results on plain torch."""
-    return Program(name, main, on_torch, **options)
+    return Program(name, main, **options)
 
 
 def each(programs):
@@ -157,7 +165,7 @@ class Bench:
                 assert_same_savings(after, before)
             if program.reports:
                 assert_reported(result, original, program.reports)
-            assert target not in program.on_torch or not result.libraries, "a safe program was held back"
+            program.assert_ends_as_pinned(result, target)
             again = rewrite(result.project, folder / "again", target)
             assert sources(again.project) == sources(result.project), "a second run changed more"
         return result

@@ -211,3 +211,23 @@ SHARED_GRADIENT = Kind(
     "total = other + copy_to_model_parallel_region(x)  # other's gradient was summed too",
     "total = other + copy_to_model_parallel_region(x)  # only x's is",
 )
+INPUTS_ROUNDED_ONCE = Kind(
+    "FS464",
+    "inputs-rounded-once",
+    Severity.NOTE,
+    "fairscale cast the root's float32 inputs to float16, whatever the compute dtype, and autocast then rounded them "
+    "again. They now go straight to the compute dtype, so their last bit can differ, and large ones do not overflow.",
+    "Nothing, unless you must repeat an old run bit for bit: then cast the inputs to float16 yourself.",
+    "model(x)  # x.half(), and then bfloat16",
+    "model(x)  # x.bfloat16()",
+)
+OPTIMIZER_BY_NAME = Kind(
+    "FS465",
+    "optimizer-named-at-run-time",
+    Severity.NOTE,
+    "Most of torch's optimizers treat each element by itself, and train as before. Adafactor, LBFGS and Muon look at "
+    "shapes or norms: they saw flat shards on fairscale, and see whole parameters now.",
+    "If you use one of those three, expect other results, or use --target compat.",
+    'parser.add_argument("--optimizer")',
+    'parser.add_argument("--optimizer", choices=["SGD", "AdamW"])',
+)

@@ -74,8 +74,8 @@ def check_options(given: Mapping[str, Any], world_size: int) -> None:
         "offload_config": getattr(given["offload_config"], "offload_type", None) is not None,
     }
     for option in FSDP_OPTIONS:
-        if option.no_effect and would_have_mattered[option.name]:
-            warn_once(f"FullyShardedDataParallel's {option.name} has no effect: {option.no_effect}.")
+        if not option.has_effect and would_have_mattered[option.name]:
+            warn_once(f"FullyShardedDataParallel's {option.name} has no effect: {option.remark}.")
 
 
 def check_dtypes(named: Iterable[tuple[str, torch.Tensor]], mixed: bool, asked: torch.dtype | None) -> torch.dtype:

@@ -1,0 +1,1 @@
+"""The methods and attributes of a sharded model."""

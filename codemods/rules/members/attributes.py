@@ -1,0 +1,112 @@
+"""Attributes that the project or one of torch's layers gave a module. What they hold is audited where it is used."""
+
+import ast
+import re
+
+from codemods.analysis.review import quote
+from codemods.engine import classes, modules
+from codemods.engine.roles import Role
+from codemods.engine.run import Action, Use
+from codemods.engine.values import (
+    UNKNOWN,
+    Object,
+    Unit,
+    bare,
+)
+from codemods.report.catalog import held_back
+from codemods.rules.audit import SHARDED_MODULES, Audit, is_method
+from codemods.rules.registry import Example, claims
+from fs_compat._tables.options import BY_NAME
+
+# fairscale's wrapper, or torch's, answers to these itself.
+_OF_WRAPPERS = {
+    *BY_NAME,
+    *("rank", "world_size", "params", "params_with_grad", "training_state", "has_full_params", "module"),
+    *("sharding_strategy", "numel_padded_per_param", "flat_param", "flat_params"),
+}
+_SAME_IN_FSDP1 = ("rank", "world_size", "process_group")
+_SETTING_OF_LAYER = re.compile(
+    r"training|p|eps|momentum|affine|(in|out)_(features|channels)|num_\w+|\w+_(dim|size|idx|shape)|running_\w+|\d+"
+)
+
+
+@claims(*SHARDED_MODULES)
+def reading(audit: Audit, use: Use) -> bool:
+    module, name = bare(use.subject), use.name
+    if use.action is not Action.READ or not isinstance(module, Object):
+        return False
+    if isinstance(use.subject, Unit) and name in _OF_WRAPPERS:
+        return name in _SAME_IN_FSDP1 and not audit.is_fsdp2
+    if name in module.fields or classes.defined(module.cls, name) or _SETTING_OF_LAYER.fullmatch(name):
+        return True
+    if not name:  # `getattr` with a computed name, which is taken to give any of the module's parts.
+        return not isinstance(use.subject, Unit)
+    return bool(use.given(0) - {UNKNOWN}) and not name.startswith("__")
+
+
+@claims(Role.UNIT)
+def unwrapping(audit: Audit, use: Use) -> bool:
+    if use.action is not Action.READ or use.name != "module" or not isinstance(use.node, ast.Attribute):
+        return False
+    if audit.is_fsdp2:
+        if not all(isinstance(owner, Unit) for owner in audit.receivers(use.node)):
+            audit.refuse(held_back.MEMBER, use.node, f"{quote(use.node.value)} is not always sharded")
+        audit.respell(use.node, "$self")
+    return True
+
+
+@claims(Role.INNER_MODULE, Role.RUNNING_MODULE, Role.UNIT)
+def writing(audit: Audit, use: Use) -> bool:
+    """On fairscale and FSDP1, what is set on a unit stays on its wrapper."""
+    if is_method(use, "register_buffer") and not isinstance(use.subject, Unit):
+        return True
+    if use.action is not Action.WRITE or not use.name or not use.arguments:
+        return False
+    if isinstance(use.subject, Unit) and (audit.is_fsdp2 or use.name in _OF_WRAPPERS or use.name.startswith("_")):
+        return False
+    return not any(modules.is_module(bare(value)) or modules.is_parameter(value) for value in use.given(0))
+
+
+@claims(*SHARDED_MODULES)
+def walking(audit: Audit, use: Use) -> bool:
+    """fairscale's wrappers are among a unit's children, and in their names."""
+    if is_method(use, "__getitem__", "__iter__", "values", "items", "keys", "modules", "get_submodule"):
+        return True
+    if isinstance(use.subject, Unit):
+        return False
+    is_counted = use.action is Action.PASS and use.name == "len"
+    return is_counted or is_method(use, "children", "named_children")
+
+
+@claims(Role.INNER_MODULE)
+def hooking(audit: Audit, use: Use) -> bool:
+    assert isinstance(use.subject, Object)
+    is_hook = is_method(use, "register_forward_hook", "register_forward_pre_hook")
+    return is_hook and not modules.is_unit_itself(use.subject)
+
+
+EXAMPLES = [
+    Example(
+        "settings, layers and a hook",
+        """
+        class Net(nn.Sequential):
+            width = 8
+
+        model = FSDP(Net(FSDP(mlp()), nn.Linear(8, 8), nn.Dropout(0.5)))
+        model[2].p = 0.0
+        model[1].register_forward_hook(lambda module, args, output: print(output.sum().item()))
+        print(model.width, model.module.width, model[1].out_features, len(model.module))
+        fit(model)
+        """,
+    ),
+    Example("fairscale's own attribute", "print(FSDP(mlp()).world_size)", "fs_compat FS303", "torch"),
+    Example(
+        "the module of a unit or of DDP",
+        """
+        for model in (FSDP(mlp()), nn.parallel.DistributedDataParallel(mlp())):
+            print(model.module.training)
+        """,
+        "fs_compat FS303",
+        "torch",
+    ),
+]

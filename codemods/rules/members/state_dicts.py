@@ -1,0 +1,89 @@
+"""A model's state dict: whole tensors, in a copy. The helpers pass a plain model's through as it is."""
+
+from codemods.engine.roles import Role
+from codemods.engine.run import Action, Use
+from codemods.engine.values import Unit
+from codemods.report.catalog import attention, held_back
+from codemods.rules.audit import Audit, is_method, is_root
+from codemods.rules.ranks import one_rank_guard
+from codemods.rules.registry import Example, claims
+
+_TAKERS = ("load_local_state_dict", "get_shard_from_optim_state_dict", "torch.save", "copy.deepcopy")
+
+
+@claims(Role.UNIT, Role.HOLDER)
+def saving(audit: Audit, use: Use) -> bool:
+    if not is_method(use, "state_dict", "local_state_dict") or use.arguments is None:
+        return False
+    whole = "$full_state_dict($self)" if audit.is_fsdp2 else "$full_state_dict_fsdp1($self)"
+    if use.arguments.everything():
+        audit.refuse(held_back.MEMBER, use.node, "the helper for whole state dicts takes no arguments")
+    elif use.name == "state_dict":
+        audit.respell(use.node, whole)
+    else:
+        if not audit.is_fsdp2 and one_rank_guard(audit, use):
+            audit.refuse(held_back.MEMBER, use.node, "in FSDP1, every rank must make this call")
+        saved = "its shards as DTensors" if audit.is_fsdp2 else "the whole model"
+        audit.note(attention.OLD_SHARD_FILES, use.node, f"each rank now gets {saved}")
+        audit.respell(use.node, "$self.state_dict()" if audit.is_fsdp2 else whole)
+    # FSDP1 would take an inner unit for a root.
+    return is_root(use.subject) or not isinstance(use.subject, Unit) or (audit.is_fsdp2 and use.name == "state_dict")
+
+
+@claims(Role.UNIT)
+def loading(audit: Audit, use: Use) -> bool:
+    if not is_method(use, "load_state_dict", "load_local_state_dict") or use.arguments is None:
+        return False
+    if len(use.arguments.positional) > 2 or not use.arguments.named.fields.keys() <= {"state_dict", "strict"}:
+        return False
+    if audit.is_fsdp2:
+        audit.respell(use.node, "$load_full_state_dict($self, $arguments)")
+    elif use.name == "load_local_state_dict":
+        audit.respell(use.node, "$self.load_state_dict($arguments)")
+    return is_root(use.subject)
+
+
+@claims(Role.STATE)
+def storing(audit: Audit, use: Use) -> bool:
+    """State in another format may be saved and loaded, but not looked into."""
+    return use.action is Action.PASS and (use.name in _TAKERS or use.name.endswith(".load_state_dict"))
+
+
+EXAMPLES = [
+    Example(
+        "saved after an evaluation and a step",
+        """
+        model = FSDP(nn.Sequential(FSDP(mlp()), mlp()))
+        optimizer = sgd(model.parameters())
+        model(batch(0)).sum().backward()
+        with torch.no_grad():
+            model(batch(1))
+        optimizer.step()
+        save(model)
+        """,
+    ),
+    Example("a prefix", "print(list(FSDP(mlp()).state_dict(prefix='net.')))", "fs_compat FS303"),
+    Example(
+        "shards, saved and loaded",
+        """
+        model = FSDP(mlp())
+        torch.save({"model": model.local_state_dict()}, f"private{dist.get_rank()}.pt")
+        fit(model)
+        model.load_local_state_dict(torch.load(f"private{dist.get_rank()}.pt")["model"])
+        print(model(batch(0)).sum().item())
+        """,
+        "torch FS404",
+    ),
+    Example("shards, looked into", "print(list(FSDP(mlp()).local_state_dict().keys()))", "fs_compat FS309"),
+    Example(
+        "one rank's shards",
+        """
+        model = FSDP(mlp())
+        save(model)
+        if dist.get_rank() == 0:
+            torch.save(model.local_state_dict(), "private.pt")
+        """,
+        "torch FS404 FS406",
+        "fs_compat FS303 FS406",
+    ),
+]

@@ -1,0 +1,1 @@
+"""What a sharded model is made of, and what its forward does."""

@@ -1,0 +1,67 @@
+"""torch cannot shard a parameter with no dimensions."""
+
+import ast
+
+from codemods.engine import modules, reaching, syntax
+from codemods.report.catalog import held_back
+from codemods.rules.audit import Audit
+from codemods.rules.registry import Example, checks
+
+_BY_SIZE = {"ones", "zeros", "empty", "rand", "randn", "full"}
+_FROM_NUMBERS = {"tensor", "as_tensor", "scalar_tensor"}
+_REDUCING = {"sum", "mean", "std", "var", "norm", "max", "min", "prod", "squeeze"}
+_SHAPING = {"view", "reshape", "unsqueeze", "repeat", "expand", "cat", "stack", "arange", "linspace", "eye"}
+
+
+@checks()
+def scalars(audit: Audit) -> None:
+    for member in audit.members:
+        call = member.site
+        if modules.is_parameter(member) and isinstance(call, ast.Call) and syntax.last_name(call.func) == "Parameter":
+            data = syntax.argument(call, 0, "data")
+            if data and _has_dimensions(data, 0) is False:
+                audit.doubt(held_back.MODEL_SHAPE, call, "torch cannot shard a parameter with no dimensions")
+
+
+def _has_dimensions(node: ast.expr, depth: int) -> bool | None:
+    """None for a number, or if nothing is known. torch raises for a scalar that is missed."""
+    parts: list[ast.expr] = []
+    if isinstance(node, ast.BinOp):
+        parts = [node.left, node.right]
+    elif isinstance(node, ast.UnaryOp):
+        parts = [node.operand]
+    elif isinstance(node, ast.Name) and depth < 8:
+        parts = [value for _, target in reaching.bindings_for(node) if (value := syntax.assigned_value(target))]
+    elif isinstance(node, ast.Call):
+        name, first = syntax.last_name(node.func), node.args[0] if node.args else None
+        if name in _BY_SIZE and first:
+            return not isinstance(first, ast.List | ast.Tuple) or bool(first.elts)
+        if name in _FROM_NUMBERS:
+            return isinstance(first, ast.List | ast.Tuple | ast.ListComp)
+        if name in _SHAPING:
+            return True
+        if name in _REDUCING and not node.args and not node.keywords:
+            return False
+        parts = [*node.args[:1], *([node.func.value] if isinstance(node.func, ast.Attribute) else [])]
+    answers = {_has_dimensions(part, depth + 1) for part in parts}
+    return max((answer for answer in answers if answer is not None), default=None)
+
+
+EXAMPLES = [
+    Example(
+        "a temperature",
+        """
+        class Net(nn.Linear):
+            def __init__(self):
+                super().__init__(8, 8)
+                start = torch.tensor(0.7)
+                self.scale = nn.Parameter(torch.log(start))
+
+            def forward(self, x):
+                return super().forward(x) * self.scale
+
+        fit(FSDP(Net()))
+        """,
+        "fs_compat FS308",
+    ),
+]

@@ -1,0 +1,38 @@
+"""Freezing and unfreezing whole units after they are wrapped."""
+
+from codemods.engine.roles import Role
+from codemods.engine.run import Action, Use
+from codemods.engine.values import Const, Shard
+from codemods.report.catalog import held_back
+from codemods.rules.audit import Audit, is_method
+from codemods.rules.registry import Example, claims
+
+
+@claims(Role.SHARD, Role.UNIT, Role.HOLDER)
+def freezing(audit: Audit, use: Use) -> bool:
+    is_set = use.action is Action.WRITE and use.name == "requires_grad" and isinstance(use.subject, Shard)
+    if not is_set and not is_method(use, "requires_grad_"):
+        return False
+    may_unfreeze = use.given(0, "requires_grad") != {Const(False)}
+    if audit.is_fsdp2:
+        audit.need("_allow_unfreezing")
+    if audit.is_fsdp2 and may_unfreeze and audit.may_be("mixed_precision", True):
+        message = "`fully_shard` settles its dtypes by the parameters that train at first"
+        audit.doubt(held_back.MIXED_PRECISION, use.node, message)
+    return isinstance(use.subject, Shard)
+
+
+_UNFREEZING = """
+        model = FSDP(nn.Sequential(FSDP(mlp(){0}), mlp()){0})
+        optimizer = sgd(model.parameters())
+        for p in model[0].parameters():
+            p.requires_grad = False
+        train(model, optimizer)
+        model.requires_grad_(True)
+        train(model, optimizer)
+        save(model)
+        """
+EXAMPLES = [
+    Example("unfreezing", _UNFREEZING.format("")),
+    Example("unfreezing in half precision", _UNFREEZING.format(", mixed_precision=True"), "fs_compat FS307", "torch"),
+]

@@ -1,0 +1,1 @@
+"""What the calls that shard a model become, and their options."""
