@@ -3,7 +3,7 @@
 import ast
 
 from codemods.engine import classes, containers, modules, variables, vocabulary
-from codemods.engine.run import Action, Run
+from codemods.engine.run import Action, Run, is_ruled_out, without_replaced
 from codemods.engine.values import (
     NONE,
     RANK,
@@ -70,8 +70,8 @@ def _read(run: Run, owner: Value, name: str, node: ast.AST) -> Values:
         return {Shard(owner.unit, is_detached=True) if name in _SAME_TENSOR else UNKNOWN}
     if modules.is_parameter(owner):
         return {owner if name in _SAME_TENSOR else UNKNOWN}
-    if isinstance(owner, Unit) and name == "module":
-        return {owner.module}
+    if isinstance(owner, Unit) and name in ("module", "rank", "world_size"):
+        return {owner.module if name == "module" else RANK if name == "rank" else UNKNOWN}
     inner = bare(owner)
     found: Values = set()
     for member in _members(inner, name):
@@ -142,6 +142,7 @@ def _has_setter(owner: Object, name: Key) -> bool:
 
 def _write_field(run: Run, owner: Object, name: Key, values: Values) -> None:
     held = owner.fields.setdefault(name, set())
+    values = without_replaced(values, [unit for unit in only(Unit, held) if is_ruled_out(unit, run.now.conditions)])
     # `self.model = FSDP(self.model)` takes the module out, and a loop's next round puts it back. That is no growth.
     held |= values & {unit.module for unit in only(Unit, held)}
     run.grow(held, values)

@@ -125,8 +125,7 @@ def _enter(run: Run, function: Function, arguments: Arguments, site: ast.AST) ->
                 _bind(run, function, arguments, site)
             return set(frame.result)
 
-    places = frozenset().union(*arguments.named.keywords.values())
-    frame = run.make((site, function, places), lambda: Frame(node, function.frame))
+    frame = run.make((site, function, arguments.places), lambda: Frame(node, function.frame))
     contexts = (*run.now.contexts, *map(Outside, function.decorators))
     start = run.time
     results = run.results[node]

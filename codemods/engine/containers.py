@@ -67,7 +67,7 @@ def rows(run: Run, site: ast.AST, *columns: Values) -> Container:
     row = run.container(site, "tuple", tag="row")
     for index, column in enumerate(columns):
         run.put(row, index, column)
-    return run.container(site, "list", {row})
+    return run.container(site, "list", {row}, tag="rows")
 
 
 def copy_into(target: Container, source: Container) -> int:
@@ -138,7 +138,7 @@ def call_method(run: Run, container: Container, name: str, arguments: Arguments,
         keys, values = elements_of(run, {container}, site), container.get()
         if name == "items":
             return {rows(run, site, keys, values)}
-        return {run.container(site, "list", keys if name == "keys" else values)}
+        return {run.container(site, "list", keys if name == "keys" else values, tag=name)}
     else:
         run.give_away({container} | arguments.everything(), name, site)
         return {UNKNOWN}

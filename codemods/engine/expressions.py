@@ -20,6 +20,7 @@ from codemods.engine.values import (
     Values,
     arguments_of,
     bare,
+    key_of,
     only,
 )
 
@@ -98,6 +99,8 @@ def _subscript(run: Run, node: ast.Subscript) -> Values:
 def operate(run: Run, node: ast.BinOp | ast.AugAssign, left: Values, right: Values) -> Values:
     operands = left | right
     sequences = only(Container, operands)
+    if isinstance(node.op, ast.Mult) and left and left == set(sequences):
+        return {containers.combine(run, node, sequences)}
     is_joining = isinstance(node.op, ast.Add | ast.BitOr)
     others = operands.difference(sequences if is_joining else ())
     how = "format" if isinstance(node.op, ast.Mod) and only(Const, left) else "operator"
@@ -105,7 +108,7 @@ def operate(run: Run, node: ast.BinOp | ast.AugAssign, left: Values, right: Valu
     found: Values = {RANK, SIZE}.intersection(run.unpacked(operands)) | set(only(Shard, operands))
     if sequences and how == "operator":
         found.add(containers.combine(run, node, sequences))
-    if isinstance(node.op, ast.Add) and all(isinstance(getattr(each, "value", 0), str) for each in operands):
+    if isinstance(node.op, ast.Add) and all(key_of({each}) is not None for each in operands):
         return {Const(f"{a.value}{b.value}") for a in only(Const, left) for b in only(Const, right)}
     if others - {NONE} or not sequences:
         found.add(UNKNOWN)

@@ -199,8 +199,7 @@ def _reflection(run: Run, path: str, arguments: Arguments, site: ast.AST) -> Val
 @_models("functools.partial")
 def _partial(run: Run, path: str, arguments: Arguments, site: ast.AST) -> Values:
     stored = Arguments(arguments.named, arguments.positional[1:], arguments.rest)
-    places = frozenset().union(*arguments.named.keywords.values())
-    partial = run.make((site, places), lambda: Partial(site, set(), stored))
+    partial = run.make((site, arguments.places), lambda: Partial(site, set(), stored))
     if not partial.callees:
         run.partials.append(partial)
     run.grow(partial.callees, arguments.get(0))
@@ -300,7 +299,10 @@ def _ddp(run: Run, path: str, arguments: Arguments, site: ast.AST) -> Values:
 
 def make_ddp(run: Run, arguments: Arguments, site: ast.AST) -> Object:
     ddp = run.new_object(site, vocabulary.DDP)
-    run.put(ddp, "module", arguments.get(0, "module"))
+    for module in arguments.get(0, "module"):
+        # Another arm may shard the same module. The rules see it being passed here, and may rule that out.
+        is_one_arm = any(condition.frame is run.now.frame for condition in run.now.conditions)
+        run.put(ddp, "module", [modules.deep_copy(run, module, site, {}) if is_one_arm else module])
     run.look_into(arguments.named, site)
     run.give_away(arguments.everything(), vocabulary.DDP, site)
     return ddp
@@ -309,12 +311,14 @@ def make_ddp(run: Run, arguments: Arguments, site: ast.AST) -> Object:
 def make_optimizer(run: Run, path: str, arguments: Arguments, site: ast.AST) -> Object:
     optimizer = run.new_object(site, path)
     given = arguments.get(0, "params")
-    items = containers.elements_of(run, given, site, "list")
-    groups: Values = {item for item in items if containers.is_dict(item)}
-    if items - groups:
-        group = run.container(site, "dict", tag=optimizer)
-        run.put(group, "params", [run.container(site, "list", items - groups, tag=optimizer)])
-        groups.add(group)
+    groups: Values = set()
+    for alternative in given:
+        items = containers.elements_of(run, {alternative}, site, "list")
+        groups |= {item for item in items if containers.is_dict(item)}
+        if items - groups:
+            group = run.container(site, "dict", tag=(optimizer, alternative))
+            run.put(group, "params", [run.container(site, "list", items - groups, tag=group)])
+            groups.add(group)
     for each in only(Container, groups):
         run.put(each, None, [UNKNOWN])  # The optimizer adds its settings.
     run.put(optimizer, "param_groups", [run.container(site, "list", groups, tag=(optimizer, "groups"))])

@@ -1,6 +1,7 @@
 """torch's modules: their trees, their methods, and what calling one runs."""
 
 import ast
+import collections
 from typing import TypeGuard
 
 from codemods.engine import classes, containers, vocabulary
@@ -9,6 +10,7 @@ from codemods.engine.values import (
     NONE,
     UNKNOWN,
     Arguments,
+    Const,
     Container,
     Frame,
     Input,
@@ -96,7 +98,7 @@ def set_up_layer(run: Run, layer: Object, arguments: Arguments, site: ast.AST) -
 def _inplace_by_position(layer: Object, arguments: Arguments) -> Values:
     if not vocabulary.has_no_parameters(layer.path):
         return set()
-    return {value for values in arguments.positional for value in values if getattr(value, "value", None) is True}
+    return arguments.everything() & {Const(True)}
 
 
 def adopt(run: Run, parent: Object, key: Key, values: Values, site: ast.AST) -> None:
@@ -107,17 +109,24 @@ def adopt(run: Run, parent: Object, key: Key, values: Values, site: ast.AST) -> 
             for name, items in list(value.fields.items()):
                 adopt(run, parent, name if isinstance(name, str) else None, items - set(only(Container, items)), site)
                 adopt(run, parent, None, containers.items_of(run, set(only(Container, items)), 1, site), site)
-        elif not (isinstance(getattr(value, "value", None), str)):  # A name beside its module.
+        elif not isinstance(value, Const):  # A name beside its module.
             run.put(parent, key, [value])
 
 
 def set_part(run: Run, parents: list[Object], key: Key, values: Values) -> None:
-    """`parent.name = value`. A unit under a computed name goes where its module is already."""
+    """`parent.name = value`. Under a computed name, a module or its unit goes back where the module is."""
+    places = collections.defaultdict(list)
+    for parent in parents if key is None else ():
+        for name, held in parent.fields.items():
+            for part in held:
+                places[bare(part)].append((parent, name))
     for value in values:
-        holders = []
-        for parent in parents if key is None and isinstance(value, Unit) else []:
-            holders += [(parent, name) for name, held in parent.fields.items() if bare(value) in held]
-        for parent, name in holders or [(parent, key) for parent in parents]:
+        module = bare(value)
+        if is_module(module) and key is None and (module in places or module in parents):
+            found = places[module]
+        else:
+            found = [(parent, key) for parent in parents]
+        for parent, name in found:
             run.put(parent, name, [value])
 
 
@@ -260,10 +269,10 @@ def _contents(
 ) -> Values | None:
     """For the methods that give submodules or parameters."""
     children: Values = {part for part in parts_of(module) if not is_parameter(part)}
-    if name in ("__getitem__", "__iter__", "values", "items") and is_container(module):
-        key = getattr(next(iter(arguments.get(0)), None), "value", None)
-        is_exact = isinstance(key, str) or (isinstance(key, int) and key >= 0)
-        items = (module.get(key if is_exact else None) & {*parts_of(module), UNKNOWN}) or {UNKNOWN}
+    if name in ("__iter__", "keys") and module.path.endswith("Dict"):
+        items: Values = {UNKNOWN}
+    elif name in ("__getitem__", "__iter__", "values", "items") and is_container(module):
+        items = (module.get(_exact_key(arguments.get(0))) & {*parts_of(module), UNKNOWN}) or {UNKNOWN}
     elif name in ("children", "named_children"):
         items = children
     elif name in ("modules", "named_modules"):
@@ -278,7 +287,14 @@ def _contents(
         return items
     if name.startswith("named_") or name == "items":
         return {containers.rows(run, site, {UNKNOWN}, items)}
-    return {run.container(site, "list", items)}
+    return {run.container(site, "list", items, tag=(name, receiver))}
+
+
+def _exact_key(keys: Values) -> Key:
+    for key in only(Const, keys) if len(keys) == 1 else ():
+        if isinstance(key.value, str) or (isinstance(key.value, int) and key.value >= 0):
+            return key.value
+    return None
 
 
 def _submodules(run: Run, receiver: Object | Unit, names: Values) -> Values:

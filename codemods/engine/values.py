@@ -24,7 +24,7 @@ UNKNOWN, RANK, SIZE = Opaque.UNKNOWN, Opaque.RANK, Opaque.SIZE
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Const:
-    value: object  # A string, a truth value or None.
+    value: object  # A string, a truth value, None or an index.
 
 
 NONE = Const(None)
@@ -149,6 +149,11 @@ class Arguments:
         if position < len(self.positional):
             return self.positional[position]
         return self.named.get(name) | self.rest
+
+    @property
+    def places(self) -> frozenset[Keyword]:
+        """What tells apart the dicts that one `**options` may be."""
+        return frozenset().union(*self.named.keywords.values())
 
     def everything(self) -> Values:
         return self.rest.union(self.named.get(), *self.positional)

@@ -42,10 +42,13 @@ def read(run: Run, name: ast.Name) -> Values:
 def _read_all(run: Run, bindings: list[Binding], visited: set[ast.AST]) -> Values:
     run.spend(len(bindings) // 8)
     found: Values = set()
+    made: dict[Unit, ast.AST] = {}
     for binding in sorted(bindings, key=lambda each: syntax.start(each.node)):
         values = _read_binding(run, binding, visited)
         units = [unit for unit in only(Unit, values) if not is_ruled_out(unit, run.now.conditions)]
-        found = without_replaced(found, units) | values
+        in_other_arm = [unit for unit, node in made.items() if reaching.exclusive(node, binding.node)]
+        found = without_replaced(found, units) | without_replaced(values, in_other_arm)
+        made.update(dict.fromkeys(units, binding.node))
     return found
 
 

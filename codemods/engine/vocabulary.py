@@ -49,7 +49,9 @@ _SIMPLE_MODULE = re.compile(
     r"|torchvision\.models\.[a-z]\w*"
 )
 _OPTIMIZER = re.compile(r"torch\.optim\.(?:(?!lr_scheduler|swa_utils)[a-z]+\.)?([A-Z]\w*|\?)")
-_SCHEDULER = re.compile(r"torch\.optim\.lr_scheduler\.\w+|transformers\.(.*\.)?get_\w*schedule\w*|timm\.scheduler\..*")
+_SCHEDULER = re.compile(
+    r"torch\.optim\.(lr_scheduler\.\w+|swa_utils\.SWALR)|transformers\.(.*\.)?get_\w*schedule\w*|timm\.scheduler\..*"
+)
 _SHOWS = re.compile(
     r"print|str|repr|format|pprint\..*|(logging|loguru|tqdm|warnings)\..*|sys\.std(out|err)\.write|wandb\.log"
 )

@@ -9,10 +9,12 @@ from codemods.engine.values import (
     NONE,
     UNKNOWN,
     Arguments,
+    Const,
     Container,
     Function,
     Legacy,
     Object,
+    Outside,
     Partial,
     Unit,
     Value,
@@ -47,9 +49,9 @@ def call(run: Run, name: str, arguments: Arguments, site: ast.AST) -> Values:
         return {library.make_optimizer(run, OSS, arguments, site)}
     if name == "ShardedDataParallel":
         return {library.make_ddp(run, arguments, site)}
-    made = run.new_object(site, f"fairscale.{name}")
+    made = run.new_object(site, f"fairscale.{name}", tag=arguments.places)
     if name == "enable_wrap":
-        options = run.container(site, "dict")
+        options = run.container(site, "dict", tag=made)
         containers.merge(run, options, {arguments.named}, site)
         run.put(made, "options", [options])
     elif made.path != SCALER:
@@ -93,7 +95,7 @@ def _auto_wrap(run: Run, given: Values, arguments: Arguments, site: ast.AST) -> 
         parts: Values = {part for part in modules.tree(root, into_units=False) if modules.is_module(part)} or {root}
         idle = {part for part in only(Object, parts) if modules.has_no_forward(part)}  # As units they could not work.
         asked = Container(site, {"module": parts, None: {UNKNOWN}}, kind="dict")
-        run.call({policy for policy in policies if isinstance(policy, Function | Partial)}, Arguments(asked), site)
+        run.call({NONE, *(each for each in policies if isinstance(each, Function | Partial))}, Arguments(asked), site)
         units = only(Unit, _wrap(run, parts - idle, arguments, site))
         for unit in units:
             unit.is_automatic = unit.is_picked = True
@@ -126,14 +128,14 @@ def _shard(run: Run, module: Value, arguments: Arguments, site: ast.AST) -> Unit
         run.units.append(unit)
         return unit
 
-    places = frozenset().union(*arguments.named.keywords.values())
-    unit = run.make((site, module, places), build)
+    unit = run.make((site, module, arguments.places), build)
     containers.merge(run, unit.options, {arguments.named}, site)
     if len(arguments.positional) > 1:
         run.put(unit.options, "process_group", arguments.positional[1])
     for earlier in module.units if isinstance(module, Object) else []:
         earlier.is_superseded |= earlier.is_picked and earlier.module is module and earlier.site is not site
-    run.note(Action.PASS, [module], FSDP, site, arguments_of(site, {unit}))
+    subject = Outside("?") if module is UNKNOWN or isinstance(module, Const) else module
+    run.note(Action.PASS, [subject], FSDP, site, arguments_of(site, {unit}))
     unit.time = run.time
     _take(run, unit)
     return unit

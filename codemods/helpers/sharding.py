@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 from torch.distributed.fsdp import (
+    FSDPModule,
     FullStateDictConfig,
     FullyShardedDataParallel,
     StateDictType,
@@ -201,6 +202,24 @@ def no_sync(model: Any) -> Iterator[None]:
         model.set_requires_gradient_sync(True)
 
 
+@contextmanager
+def summon_full_params(model: Any) -> Iterator[None]:
+    """Show the whole parameters, to read. A change to them would be lost."""
+    for part in model.modules():
+        if isinstance(part, FSDPModule):
+            part.unshard()
+    try:
+        yield
+    finally:
+        _free_gathered(model)
+
+
+def _free_gathered(model: Any) -> None:
+    for part in model.modules():
+        if isinstance(part, FSDPModule):
+            part.reshard()
+
+
 def full_state_dict(model: Any) -> Any:
     """Call on every rank. A copy of the whole weights, not their shards."""
     state_dict = model.state_dict()
@@ -220,7 +239,7 @@ def full_state_dict_fsdp1(model: Any) -> Any:
     if not is_offloaded and not hasattr(model, "_saves_to"):
         return _copy_sharded_entries(model, model.state_dict(), None)
     kind = StateDictType.FULL_STATE_DICT
-    config = FullStateDictConfig(offload_to_cpu=True)
+    config = FullStateDictConfig(offload_to_cpu=torch.cuda.is_available())
     with FullyShardedDataParallel.state_dict_type(model, kind, config):
         return _copy_sharded_entries(model, model.state_dict(), "cpu")
 
@@ -285,18 +304,11 @@ def clip_sharded_grad_norm_(
     return total
 
 
-def _free_gathered(model: Any) -> None:
-    """torch finds a parameter's name only while the module shows its shard."""
-    for part in model.modules():
-        if hasattr(type(part), "reshard"):
-            part.reshard()
-
-
 def gather_optimizer_state(model: torch.nn.Module, optimizer: Any) -> Any:
     """Call on every rank. Rank 0 gets the whole state, and the others None."""
     if not optimizer.state:  # torch would fill it by taking a step.
         return optimizer.state_dict()
-    _free_gathered(model)
+    _free_gathered(model)  # Or torch finds no names for the shards.
     on_gpu = torch.distributed.get_backend() != "gloo"
     options = StateDictOptions(full_state_dict=True, cpu_offload=on_gpu)
     state_dict = get_optimizer_state_dict(model, optimizer, options=options)

@@ -87,6 +87,7 @@ PROGRAMS = [
         """
         fit(FSDP(nn.Sequential(mlp(), checkpoint_wrapper(FSDP(mlp())), mlp())))
         """,
+        "torch",
     ),
     safe(
         "the result is not used",
@@ -406,10 +407,10 @@ PROGRAMS = [
         block = FSDP(checkpoint_wrapper(mlp()))
         fit(FSDP(nn.Sequential(mlp(), block, block)))
         """,
-        on_torch=["fsdp2"],
+        on_fsdp1="fs_compat FS310",
     ),
     *(
-        hazard(f"a unit inside a checkpoint runs twice: {name}", f"{HOLDER}{textwrap.dedent(use)}")
+        hazard(f"a unit inside a checkpoint runs twice: {name}", f"{HOLDER}{textwrap.dedent(use)}", "fs_compat FS310")
         for name, use in SECOND_RUNS.items()
     ),
     safe(

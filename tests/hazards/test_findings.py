@@ -69,7 +69,7 @@ SEEDED_BY_RANK = """
 
 
 def test_a_seed_that_differs_by_rank_gets_a_note_and_holds_nothing_back(bench):
-    bench.check(Program("seeded", SEEDED_BY_RANK, on_torch=TARGETS, reports="manual_seed"), "fsdp2")
+    bench.check(Program("seeded", SEEDED_BY_RANK, reports="manual_seed"), "fsdp2")
 
 
 @pytest.mark.parametrize("target", ["compat", *TARGETS])

@@ -30,6 +30,7 @@ PROGRAMS = [
         model = FSDP(mlp(), mixed_precision=True, move_params_to_cpu=True)
         print([value.sum().item() for value in model.state_dict().values()])
         """,
+        "torch",
         dtype=torch.float16,
     ),
     hazard(
@@ -39,12 +40,14 @@ PROGRAMS = [
         fit(model)
         print(len(model.state_dict()))
         """,
+        "torch",
     ),
     hazard(
         "a state dict with a prefix",
         """
         print({name: value.sum().item() for name, value in FSDP(mlp()).state_dict(prefix="net.").items()})
         """,
+        "fs_compat FS303",
     ),
     hazard(
         "the state dict of an inner unit",
@@ -53,6 +56,8 @@ PROGRAMS = [
         fit(model)
         print({name: value.sum().item() for name, value in model[0].state_dict().items()})
         """,
+        "torch",
+        "fs_compat FS303",
     ),
     hazard(
         "the state dict of a module that holds the model",
@@ -67,6 +72,7 @@ PROGRAMS = [
 
         fit(System())
         """,
+        "torch",
     ),
     hazard(
         "a bound state_dict method",
@@ -75,6 +81,7 @@ PROGRAMS = [
         savers = {"model": model.state_dict}
         print([value.sum().item() for saver in savers.values() for value in saver().values()])
         """,
+        "fs_compat FS303",
     ),
     hazard(
         "model and optimizer saved in one loop",
@@ -85,6 +92,8 @@ PROGRAMS = [
         states = {name: thing.state_dict() for name, thing in [("model", model), ("optimizer", optimizer)]}
         print([value.sum().item() for value in states["model"].values()])
         """,
+        "fs_compat FS309",
+        "torch",
     ),
     hazard(
         "one helper for a sharded and a plain model",
@@ -94,6 +103,7 @@ PROGRAMS = [
 
         print(total(FSDP(mlp())), total(mlp()))
         """,
+        "torch",
     ),
     safe(
         "a strict load",
@@ -113,6 +123,7 @@ PROGRAMS = [
         except RuntimeError:
             print("refused")
         """,
+        "torch",
     ),
     hazard(
         "a strict load with a key too many",
@@ -124,6 +135,7 @@ PROGRAMS = [
         except RuntimeError:
             print("refused")
         """,
+        "torch",
     ),
     hazard(
         "a lenient load whose result is read",
@@ -134,6 +146,7 @@ PROGRAMS = [
         print(len(result.missing_keys), result.unexpected_keys)
         fit(model)
         """,
+        "torch",
     ),
     hazard(
         "the loaded dict is used again",
@@ -144,6 +157,7 @@ PROGRAMS = [
         plain.load_state_dict(weights)
         print(plain(batch(0)).sum().item(), weights["0.weight"].sum().item())
         """,
+        "torch",
     ),
     safe(
         "a load after an evaluation",
@@ -169,6 +183,7 @@ PROGRAMS = [
         model.load_local_state_dict(torch.load(f"private{dist.get_rank()}.pt"))
         print(model(batch(0)).sum().item())
         """,
+        "torch",
     ),
     hazard(
         "the gathered optimizer state",
@@ -180,6 +195,7 @@ PROGRAMS = [
         if dist.get_rank() == 0:
             print([entry["exp_avg"].sum().item() for entry in state["state"].values()])
         """,
+        "fs_compat FS309",
     ),
     safe(
         "the norm is printed and compared",
@@ -235,6 +251,7 @@ PROGRAMS = [
             optimizer.zero_grad()
         save(model)
         """,
+        "torch",
     ),
     hazard(
         "summon_full_params to read",
@@ -244,6 +261,8 @@ PROGRAMS = [
         with model.summon_full_params():
             print(sum(p.sum().item() for p in model.parameters()), sum(p.numel() for p in model.parameters()))
         """,
+        "fs_compat FS304",
+        "torch",
     ),
     hazard(
         "summon_full_params to write",
@@ -253,6 +272,8 @@ PROGRAMS = [
             model[0].weight.mul_(2)
         fit(model)
         """,
+        "fs_compat FS304",
+        "torch",
     ),
     hazard(
         "apply after wrapping",
@@ -265,6 +286,8 @@ PROGRAMS = [
         model.apply(initialise)
         fit(model)
         """,
+        "fs_compat FS303 FS304",
+        "torch",
     ),
     safe(
         "apply before wrapping",
@@ -302,6 +325,8 @@ PROGRAMS = [
         model = FSDP(net)
         print(isinstance(net, FSDP), isinstance(model, nn.Sequential), model is net)
         """,
+        "fs_compat FS202 FS303",
+        "fs_compat FS202",
     ),
     hazard(
         "hasattr chooses how to clip",
@@ -314,6 +339,7 @@ PROGRAMS = [
         optimizer.step()
         save(model)
         """,
+        "torch",
     ),
     safe(
         "a setting read through module",
@@ -338,6 +364,8 @@ PROGRAMS = [
         model.scale = 0.5
         fit(model)
         """,
+        "fs_compat FS303",
+        "torch",
     ),
     hazard(
         "a subclass",
@@ -349,6 +377,7 @@ PROGRAMS = [
 
         fit(Announcing(mlp()))
         """,
+        "fs_compat FS201",
     ),
     hazard(
         "forward called by name",
@@ -359,6 +388,7 @@ PROGRAMS = [
         optimizer.step()
         save(model)
         """,
+        "torch",
     ),
     hazard(
         "rank and world size",
@@ -366,6 +396,7 @@ PROGRAMS = [
         model = FSDP(mlp())
         print(model.rank, model.world_size, model.mixed_precision)
         """,
+        "fs_compat FS303",
     ),
 ]
 

@@ -16,6 +16,7 @@ PROGRAMS = [
 
         fit(FSDP(Net()))
         """,
+        "torch",
     ),
     hazard(
         "an output that the loss ignores",
@@ -34,6 +35,7 @@ PROGRAMS = [
         optimizer.step()
         save(model)
         """,
+        "torch",
     ),
     hazard(
         "ranks take different branches",
@@ -48,6 +50,7 @@ PROGRAMS = [
 
         fit(FSDP(Net()))
         """,
+        "torch",
     ),
     hazard(
         "a scalar parameter",
@@ -62,6 +65,7 @@ PROGRAMS = [
 
         fit(FSDP(Net()))
         """,
+        "fs_compat FS308",
     ),
     safe(
         "a parameter of one element",
@@ -86,6 +90,7 @@ PROGRAMS = [
         model = FSDP(net, flatten_parameters=False)
         train(model, sgd(model.parameters()))
         """,
+        "torch",
     ),
     hazard(
         "a unit frozen after wrapping",
@@ -95,6 +100,7 @@ PROGRAMS = [
             p.requires_grad = False
         fit(model)
         """,
+        "torch",
     ),
     hazard(
         "weights tied inside one unit",
@@ -105,6 +111,7 @@ PROGRAMS = [
         train(model, sgd(model.parameters()))
         print(sorted((name, value.sum().item()) for name, value in model.state_dict().items()))
         """,
+        "torch",
     ),
     hazard(
         "an attribute set on a parameter",
@@ -114,6 +121,7 @@ PROGRAMS = [
         model = FSDP(net, flatten_parameters=False)
         print([getattr(p, "slow", False) for p in model.parameters()])
         """,
+        "fs_compat FS304",
     ),
     hazard(
         "an output in a plain object",
@@ -130,12 +138,14 @@ PROGRAMS = [
         with torch.no_grad():
             print(model(batch(0)).value.sum().item())
         """,
+        "fs_compat FS308",
     ),
     hazard(
         "a unit with no parameters",
         """
         fit(FSDP(nn.Sequential(FSDP(nn.ReLU()), mlp())))
         """,
+        "torch",
         same_savings=False,  # There is nothing to shard in it.
     ),
     hazard(
@@ -146,6 +156,7 @@ PROGRAMS = [
         model = FSDP(mlp())
         print([value.sum().item() for value in operator.methodcaller("state_dict")(model).values()])
         """,
+        "fs_compat FS202",
     ),
     safe(
         "the class comes from a registry",
@@ -180,6 +191,7 @@ PROGRAMS = [
             for model in MODELS.values():
                 print([value.sum().item() for value in model.state_dict().values()])
         """,
+        "torch",
     ),
     hazard(
         "the model looks at its own parameters",
@@ -190,6 +202,7 @@ PROGRAMS = [
 
         torch.save(FSDP(Net(8, 8), flatten_parameters=False).size(), f"size{dist.get_rank()}.pt")
         """,
+        "fs_compat FS303 FS304",
     ),
     hazard(
         "the module that was wrapped is used afterwards",
@@ -199,6 +212,7 @@ PROGRAMS = [
         train(model, sgd(net.parameters()))
         print([tuple(p.shape) for p in net.parameters()])
         """,
+        "fs_compat FS303 FS304 FS305",
     ),
     hazard(
         "the class name of a unit",
@@ -210,6 +224,8 @@ PROGRAMS = [
 
         fit(FSDP(Block(8, 8)))
         """,
+        "fs_compat FS303",
+        "torch",
     ),
     hazard(
         "a load hook that renames old keys",
@@ -223,6 +239,7 @@ PROGRAMS = [
         model.load_state_dict({"0.kernel": torch.eye(8)})
         fit(model)
         """,
+        "fs_compat FS308",
     ),
     hazard(
         "a constructor applies an initialiser to its units",
@@ -245,6 +262,7 @@ PROGRAMS = [
             model = wrap(Net())
         fit(model)
         """,
+        "fs_compat FS303 FS304",
     ),
     hazard(
         "layers of a unit chosen by isinstance in the forward",
@@ -266,6 +284,8 @@ PROGRAMS = [
             model = wrap(Net())
         fit(model)
         """,
+        "fs_compat FS303",
+        "torch",
     ),
     safe(
         "a tied language model head",

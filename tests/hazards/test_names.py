@@ -68,6 +68,7 @@ PROGRAMS = [
         model = FullyShardedDataParallel(checkpoint_wrapper(torch.nn.Linear(4, 4)))
         print(model.state_dict()["weight"].sum().item())
         """,
+        "torch",
     ),
     safe(
         "imports inside a function and an if",
@@ -108,6 +109,7 @@ PROGRAMS = [
         print(list(model.module.state_dict()))
         save(model)
         """,
+        "fs_compat FS303",
     ),
     hazard(
         "the class chosen by a flag",
@@ -115,6 +117,7 @@ PROGRAMS = [
         wrapper = FSDP if bool("yes") else nn.parallel.DistributedDataParallel
         fit(wrapper(mlp()))
         """,
+        "fs_compat FS202 FS303 FS304 FS305",
     ),
     hazard(
         "the class kept in a table",
@@ -123,6 +126,7 @@ PROGRAMS = [
         print(list(WRAPPERS))
         fit(WRAPPERS["fairscale"](mlp()))
         """,
+        "torch",
     ),
     safe(
         "an availability flag",
@@ -190,6 +194,7 @@ PROGRAMS = [
         with enable_wrap(wrapper_cls=FSDP):
             fit(wrap(nn.Sequential(wrap(checkpoint_wrapper(mlp(), offload_to_cpu=True)), mlp())))
         """,
+        "torch",
     ),
     hazard(
         "a probe with find_spec",
@@ -201,6 +206,7 @@ PROGRAMS = [
             model = FSDP(model)
         fit(model)
         """,
+        "torch",
     ),
     hazard(
         "a version comparison",
@@ -209,6 +215,7 @@ PROGRAMS = [
 
         fit(FSDP(mlp()) if fairscale.__version__ >= "0.4.0" else mlp())
         """,
+        "fs_compat",
     ),
     safe(
         "shadowed names",
@@ -237,6 +244,7 @@ PROGRAMS = [
         fit(model)
         print(get_model_state_dict(model)["model"]["0.0.bias"].sum().item(), StateDictOptions, offload_wrapper)
         """,
+        "torch",
     ),
     hazard(
         "torch's wrapper beside fairscale's",
@@ -245,6 +253,7 @@ PROGRAMS = [
 
         fit(nn.Sequential(mlp(), torch_wrapper(mlp()), checkpoint_wrapper(mlp())))
         """,
+        "torch",
     ),
     safe(
         "a helper that wraps and returns a tuple",
@@ -294,6 +303,7 @@ PROGRAMS = [
 
         print(reporter(State(FSDP(mlp())))())
         """,
+        "torch",
     ),
     hazard(
         "a model in a global",
@@ -310,6 +320,7 @@ PROGRAMS = [
         build()
         report()
         """,
+        "torch",
     ),
     hazard(
         "a model passed to callbacks",
@@ -324,6 +335,7 @@ PROGRAMS = [
 
         fire([Saver()], "on_end", FSDP(mlp()))
         """,
+        "torch",
     ),
     hazard(
         "a model passed through a decorator",
@@ -341,6 +353,7 @@ PROGRAMS = [
 
         report(FSDP(mlp()))
         """,
+        "torch",
     ),
     safe(
         "one name for the model before and after wrapping",

@@ -20,6 +20,7 @@ PROGRAMS = [
         options["reshard_after_forward"] = False
         fit(FSDP(nn.Sequential(first, FSDP(mlp(), **options), mlp()), **options))
         """,
+        "torch",
     ),
     hazard(
         "a dict changed by a function",
@@ -31,6 +32,7 @@ PROGRAMS = [
         use_half(options)
         fit(FSDP(mlp(), **options))
         """,
+        "torch",
         dtype=torch.float16,
     ),
     hazard(
@@ -40,6 +42,7 @@ PROGRAMS = [
         print(sorted(options), options["mixed_precision"])
         fit(FSDP(mlp(), **options))
         """,
+        "fs_compat FS302",
     ),
     hazard(
         "a dict that another file reads",
@@ -55,6 +58,7 @@ PROGRAMS = [
         def shard(module):
             return FSDP(module, **OPTIONS)
         """,
+        "fs_compat FS302",
     ),
     hazard(
         "a dict from a config file",
@@ -63,6 +67,7 @@ PROGRAMS = [
 
         fit(FSDP(mlp(), **json.loads('{"mixed_precision": true}')))
         """,
+        "fs_compat FS302",
         dtype=torch.float16,
     ),
     hazard(
@@ -71,6 +76,7 @@ PROGRAMS = [
         options = {"mixed_precision": True}
         fit(FSDP(mlp(), fp32_reduce_scatter=True, **options))
         """,
+        "fs_compat FS302",
         dtype=torch.float16,
     ),
     hazard(
@@ -81,6 +87,7 @@ PROGRAMS = [
 
         fit(shard(nn.Sequential(shard(mlp(), reshard_after_forward=False), shard(mlp()), mlp())))
         """,
+        "torch",
     ),
     safe(
         "a partial",
@@ -95,6 +102,7 @@ PROGRAMS = [
         shard = partial(FSDP, reshard_after_forward=False)
         fit(shard(nn.Sequential(shard(mlp(), reshard_after_forward=True), shard(mlp()), mlp())))
         """,
+        "torch",
     ),
     safe(
         "fields of a dataclass",
@@ -120,6 +128,7 @@ PROGRAMS = [
 
         fit(FSDP(nn.Sequential(FSDP(mlp(), **asdict(Config())), mlp()), **asdict(Config())))
         """,
+        "torch",
     ),
     safe(
         "computed options that are all off",
@@ -149,6 +158,7 @@ PROGRAMS = [
         stage = int("3")
         fit(FSDP(nn.Sequential(FSDP(mlp(), reshard_after_forward=stage - 1), mlp())))
         """,
+        "torch",
     ),
     hazard(
         "an option whose evaluation has an effect",
@@ -159,6 +169,7 @@ PROGRAMS = [
 
         fit(FSDP(mlp(), flatten_parameters=chosen("flatten"), bucket_cap_mb=25 * chosen("bucket")))
         """,
+        "fs_compat FS302",
     ),
     safe(
         "positional options",
@@ -187,6 +198,7 @@ PROGRAMS = [
 
         fit(shard(mlp()))
         """,
+        "torch",
     ),
     hazard(
         "an expert in a group of one",
@@ -194,6 +206,7 @@ PROGRAMS = [
         alone = [dist.new_group([rank]) for rank in range(dist.get_world_size())][dist.get_rank()]
         fit(FSDP(nn.Sequential(FSDP(mlp(), process_group=alone), mlp())))
         """,
+        "fs_compat FS302",
         same_savings=False,  # A group of one shards nothing.
     ),
     hazard(
@@ -201,18 +214,22 @@ PROGRAMS = [
         """
         fit(FSDP(nn.Sequential(FSDP(mlp(), flatten_parameters=False), mlp())))
         """,
+        "torch",
+        "fs_compat FS302",
     ),
     hazard(
         "a root that reshards",
         """
         fit(FSDP(nn.Sequential(FSDP(mlp()), mlp()), disable_reshard_on_root=False))
         """,
+        "fs_compat FS302",
     ),
     hazard(
         "offload on a machine with no GPU",
         """
         fit(FSDP(mlp(), mixed_precision=True, cpu_offload=True))
         """,
+        "torch",
         dtype=torch.float16,
     ),
     hazard(
@@ -222,6 +239,7 @@ PROGRAMS = [
         model.set_gradient_divide_factors(1.0, 1.0, True)
         fit(model)
         """,
+        "fs_compat FS201",
     ),
     safe(
         "half precision",
@@ -250,6 +268,7 @@ PROGRAMS = [
         half = bool("")
         fit(FSDP(mlp(), mixed_precision=half, compute_dtype=torch.bfloat16 if half else None))
         """,
+        "torch",
     ),
     hazard(
         "float32 inputs to an inner unit",
@@ -270,6 +289,7 @@ PROGRAMS = [
 
         fit(FSDP(Net(), mixed_precision=True))
         """,
+        "torch",
         dtype=torch.float16,
     ),
     hazard(
@@ -277,6 +297,8 @@ PROGRAMS = [
         """
         fit(nn.Sequential(mlp(), FSDP(mlp(), mixed_precision=True)))
         """,
+        "fs_compat FS304",
+        "torch",
         dtype=torch.float16,
     ),
     hazard(
@@ -286,6 +308,7 @@ PROGRAMS = [
         model(stem(batch(0))).float().sum().backward()
         print(stem[0].weight.grad is None)
         """,
+        "torch",
         dtype=torch.float16,
     ),
     hazard(
@@ -301,6 +324,7 @@ PROGRAMS = [
 
         fit(FSDP(Shifted(), mixed_precision=True))
         """,
+        "torch",
         dtype=torch.float16,
     ),
     hazard(
@@ -308,6 +332,7 @@ PROGRAMS = [
         """
         fit(FSDP(nn.Sequential(mlp(), nn.BatchNorm1d(8, eps=0.1)), mixed_precision=True))
         """,
+        "torch",
         dtype=torch.float16,
     ),
     safe(
@@ -330,6 +355,7 @@ PROGRAMS = [
 
         FSDP(Net(8, 8), mixed_precision=True)(Batch(batch(0)))
         """,
+        "torch",
         dtype=torch.float16,
     ),
     hazard(
@@ -350,6 +376,7 @@ PROGRAMS = [
 
         fit(FSDP(Net(), mixed_precision=True))
         """,
+        "torch",
         dtype=torch.float16,
     ),
     hazard(
@@ -359,6 +386,7 @@ PROGRAMS = [
         model(batch(0) + prompt).float().sum().backward()
         print(prompt.grad is None)
         """,
+        "torch",
         dtype=torch.float16,
     ),
 ]

@@ -13,6 +13,8 @@ PROGRAMS = [
         optimizer.step()
         save(model)
         """,
+        "fs_compat FS304",
+        "torch",
     ),
     hazard(
         "clipping by value",
@@ -24,6 +26,7 @@ PROGRAMS = [
         optimizer.step()
         save(model)
         """,
+        "torch",
     ),
     hazard(
         "groups chosen by ndim",
@@ -34,6 +37,7 @@ PROGRAMS = [
         train(model, sgd([{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]))
         save(model)
         """,
+        "fs_compat FS304",
     ),
     hazard(
         "groups chosen by name",
@@ -44,6 +48,7 @@ PROGRAMS = [
         train(model, sgd([{"params": others}, {"params": biases, "weight_decay": 0.0}]))
         save(model)
         """,
+        "fs_compat FS304",
     ),
     safe(
         "parameters chosen by requires_grad",
@@ -59,6 +64,7 @@ PROGRAMS = [
         model = FSDP(nn.Sequential(FSDP(mlp()), mlp()))
         print(sum({p.data_ptr(): p.numel() for p in model.parameters()}.values()))
         """,
+        "fs_compat FS304",
     ),
     hazard(
         "a count that sets the learning rate",
@@ -67,6 +73,8 @@ PROGRAMS = [
         size = sum(p.numel() for p in model.parameters())
         train(model, torch.optim.SGD(model.parameters(), lr=size**-0.5))
         """,
+        "fs_compat FS304",
+        "torch",
     ),
     safe(
         "counting before wrapping",
@@ -93,6 +101,8 @@ PROGRAMS = [
         dist.all_reduce(squares)
         print(squares.item())
         """,
+        "fs_compat FS304",
+        "torch",
     ),
     hazard(
         "gradients reached through the optimizer",
@@ -106,6 +116,8 @@ PROGRAMS = [
         optimizer.step()
         save(model)
         """,
+        "fs_compat FS304",
+        "torch",
     ),
     hazard(
         "a penalty on the parameters",
@@ -113,6 +125,8 @@ PROGRAMS = [
         model = FSDP(mlp())
         print((model(batch(0)).mean() + sum(p.detach().abs().sum() for p in model.parameters())).item())
         """,
+        "fs_compat FS304",
+        "torch",
     ),
     hazard(
         "an optimizer that takes norms",
@@ -130,6 +144,8 @@ PROGRAMS = [
         train(model, Lars(model.parameters()))
         save(model)
         """,
+        "fs_compat FS304",
+        "torch",
     ),
     hazard(
         "an optimizer of torch that looks at shapes",
@@ -138,6 +154,8 @@ PROGRAMS = [
         train(model, torch.optim.Adafactor(model.parameters()))
         save(model)
         """,
+        "fs_compat FS304",
+        "torch",
     ),
     hazard(
         "an optimizer chosen by name",
@@ -146,6 +164,8 @@ PROGRAMS = [
         train(model, getattr(torch.optim, "Ada" + "factor")(model.parameters()))
         save(model)
         """,
+        "fs_compat FS304",
+        "torch",
     ),
     hazard(
         "a moving average of the shards",
@@ -157,6 +177,8 @@ PROGRAMS = [
             kept.lerp_(p.data, 0.1)
         print([kept.sum().item() for kept in average])
         """,
+        "fs_compat FS304",
+        "torch",
     ),
     safe(
         "a moving average of the state dict",
@@ -176,6 +198,7 @@ PROGRAMS = [
             print(model(batch(0)).sum().item())
         fit(model)
         """,
+        "torch",
     ),
     hazard(
         "a second optimizer after an evaluation",
@@ -190,6 +213,7 @@ PROGRAMS = [
             stage(model)
         save(model)
         """,
+        "torch",
     ),
     safe(
         "a forward after the optimizer is built",
@@ -211,6 +235,7 @@ PROGRAMS = [
         train(model, optimizer)
         save(model)
         """,
+        "fs_compat FS305",
     ),
 ]
 

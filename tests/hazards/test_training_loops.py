@@ -19,6 +19,7 @@ PROGRAMS = [
                     optimizer.zero_grad()
         save(model)
         """,
+        "torch",
     ),
     hazard(
         "gradients cleared after no_sync",
@@ -31,6 +32,7 @@ PROGRAMS = [
         train(model, optimizer)
         save(model)
         """,
+        "torch",
     ),
     hazard(
         "only the backward is inside no_sync",
@@ -44,6 +46,7 @@ PROGRAMS = [
         optimizer.step()
         save(model)
         """,
+        "torch",
     ),
     hazard(
         "no_sync kept in a variable",
@@ -59,6 +62,7 @@ PROGRAMS = [
                 optimizer.zero_grad()
         save(model)
         """,
+        "torch",
     ),
     hazard(
         "two forwards before one backward",
@@ -71,6 +75,7 @@ PROGRAMS = [
             optimizer.step()
         save(model)
         """,
+        "torch",
     ),
     hazard(
         "two models trained together",
@@ -86,6 +91,7 @@ PROGRAMS = [
             first.step()
         save(generator)
         """,
+        "torch",
     ),
     hazard(
         "a frozen teacher",
@@ -101,6 +107,7 @@ PROGRAMS = [
             teacher.load_state_dict(model.state_dict())
         save(teacher)
         """,
+        "torch",
     ),
     hazard(
         "an evaluation before model.zero_grad",
@@ -115,6 +122,7 @@ PROGRAMS = [
                 print(model(batch(9)).sum().item())
         save(model)
         """,
+        "torch",
     ),
     hazard(
         "an evaluation without no_grad",
@@ -128,6 +136,7 @@ PROGRAMS = [
             model.train()
         save(model)
         """,
+        "torch",
     ),
     hazard(
         "a step skipped after the forward",
@@ -143,6 +152,7 @@ PROGRAMS = [
             optimizer.zero_grad()
         save(model)
         """,
+        "torch",
     ),
     hazard(
         "a gradient scaler",
@@ -159,6 +169,8 @@ PROGRAMS = [
             scaler.update()
         save(model)
         """,
+        "fs_compat FS202",
+        "torch",
     ),
     hazard(
         "an extra parameter beside the model",
@@ -170,6 +182,8 @@ PROGRAMS = [
         optimizer.step()
         save(model)
         """,
+        "fs_compat FS304",
+        "torch",
     ),
     hazard(
         "less common optimizers",
@@ -179,6 +193,7 @@ PROGRAMS = [
             model = FSDP(mlp())
             train(model, build(model.parameters(), lr=0.001))
         """,
+        "torch",
     ),
     hazard(
         "an optimizer saved before its first step",
@@ -189,6 +204,7 @@ PROGRAMS = [
         train(model, optimizer)
         save(model)
         """,
+        "torch",
     ),
     hazard(
         "an optimizer saved on rank 0 only",
@@ -200,6 +216,8 @@ PROGRAMS = [
         if dist.get_rank() == 0:
             torch.save({"model": weights, "optimizer": optimizer.state_dict()}, "private.pt")
         """,
+        "fs_compat FS309",
+        "torch",
     ),
     hazard(
         "an optimizer loaded into a fresh one while gradients exist",
@@ -213,6 +231,7 @@ PROGRAMS = [
         train(model, optimizer)
         save(model)
         """,
+        "torch",
     ),
     hazard(
         "a snapshot of the optimizer is tested before it is loaded",
@@ -224,6 +243,7 @@ PROGRAMS = [
         state = torch.load(f"private{dist.get_rank()}.pt").get("optimizer")
         print(bool(state), "resuming" if state else "fresh")
         """,
+        "torch",
     ),
     hazard(
         "a snapshot handed to a method named save",
@@ -238,6 +258,7 @@ PROGRAMS = [
         train(model, optimizer)
         print([value.float().sum().item() for value in best.weights.values()])
         """,
+        "torch",
     ),
     hazard(
         "a state dict averaged in place",
@@ -249,6 +270,7 @@ PROGRAMS = [
             weights[name] *= 2
         print([value.float().sum().item() for value in model.state_dict().values()])
         """,
+        "torch",
     ),
     hazard(
         "the norm is reduced and stacked",
@@ -259,6 +281,7 @@ PROGRAMS = [
         dist.all_reduce(norm)
         print(torch.stack([norm, torch.tensor(1.0)]).tolist())
         """,
+        "torch",
     ),
     safe(
         "Adam resumed through a file with unflattened parameters",
@@ -288,7 +311,6 @@ PROGRAMS = [
         train(model, optimizer)
         save(model)
         """,
-        on_torch=["fsdp1"],  # On FSDP2, an optimizer built after a forward may get the gathered parameters.
     ),
     safe(
         "the best weights of a model with buffers are restored",
@@ -313,6 +335,7 @@ PROGRAMS = [
         optimizer.load_state_dict(state)
         train(model, optimizer)
         """,
+        "torch",
     ),
     safe(
         "a resume that may be missing, inside try",

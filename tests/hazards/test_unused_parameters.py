@@ -17,6 +17,7 @@ PROGRAMS = [
 
         fit(FSDP(Net()))
         """,
+        "torch",
     ),
     hazard(
         "a router used through argmax",
@@ -31,6 +32,7 @@ PROGRAMS = [
 
         fit(FSDP(Net()))
         """,
+        "torch",
     ),
     hazard(
         "a layer behind a no_grad decorator",
@@ -49,6 +51,7 @@ PROGRAMS = [
 
         fit(FSDP(Net()))
         """,
+        "torch",
     ),
     hazard(
         "a head that only fills an attribute",
@@ -64,6 +67,7 @@ PROGRAMS = [
 
         fit(FSDP(Net()))
         """,
+        "torch",
     ),
     hazard(
         "a head that is added from outside",
@@ -80,6 +84,7 @@ PROGRAMS = [
         net.add_module("head", nn.Linear(8, 2))
         fit(FSDP(net))
         """,
+        "torch",
     ),
     hazard(
         "a child with two outputs of which one is dropped",
@@ -104,6 +109,7 @@ PROGRAMS = [
 
         fit(FSDP(Net()))
         """,
+        "torch",
     ),
     hazard(
         "layers zipped with a shorter list",
@@ -120,6 +126,7 @@ PROGRAMS = [
 
         fit(FSDP(Net()))
         """,
+        "torch",
     ),
     hazard(
         "the last of the collected states is not used",
@@ -138,6 +145,7 @@ PROGRAMS = [
 
         fit(FSDP(Net()))
         """,
+        "torch",
     ),
     hazard(
         "a loop that runs no times on some steps",
@@ -155,6 +163,7 @@ PROGRAMS = [
 
         fit(FSDP(Net()))
         """,
+        "torch",
     ),
     hazard(
         "layer drop",
@@ -174,6 +183,7 @@ PROGRAMS = [
 
         fit(FSDP(Net()))
         """,
+        "torch",
     ),
     hazard(
         "a layer whose output is detached",
@@ -188,6 +198,7 @@ PROGRAMS = [
 
         fit(FSDP(Net()))
         """,
+        "torch",
     ),
     hazard(
         "an optional input that is never given",
@@ -204,6 +215,7 @@ PROGRAMS = [
 
         fit(FSDP(Net()))
         """,
+        "torch",
     ),
     safe(
         "a forward that returns loss and logits",

@@ -18,6 +18,7 @@ PROGRAMS = [
         """
         fit(nn.Sequential(wrap(mlp()), wrap(mlp())))
         """,
+        "fs_compat FS301",
     ),
     hazard(
         "wrap after the context has ended",
@@ -26,6 +27,7 @@ PROGRAMS = [
             first = wrap(mlp())
         fit(FSDP(nn.Sequential(first, wrap(mlp()), mlp())))
         """,
+        "torch",
     ),
     hazard(
         "one builder called inside and outside the context",
@@ -40,6 +42,7 @@ PROGRAMS = [
         plain.load_state_dict(model.state_dict())
         print(plain(batch(9)).sum().item(), [tuple(p.shape) for p in plain.parameters()])
         """,
+        "torch",
     ),
     hazard(
         "a lazy generator that outlives the context",
@@ -48,6 +51,7 @@ PROGRAMS = [
             blocks = (wrap(mlp()) for _ in range(2))
         fit(FSDP(nn.Sequential(*blocks)))
         """,
+        "torch",
     ),
     hazard(
         "a function defined in the context and called after it",
@@ -57,6 +61,7 @@ PROGRAMS = [
                 return wrap(mlp())
         fit(FSDP(nn.Sequential(block(), block())))
         """,
+        "torch",
     ),
     safe(
         "comprehensions and loops at any depth",
@@ -102,6 +107,7 @@ PROGRAMS = [
         def build():
             return nn.Sequential(wrap(mlp()), mlp())
         """,
+        "fs_compat FS203 FS301 FS303",
     ),
     safe(
         "a context that depends on a flag",
@@ -135,6 +141,7 @@ PROGRAMS = [
             model = wrap(nn.Sequential(wrap(mlp()), mlp()))
         fit(model)
         """,
+        "fs_compat FS301",
     ),
     hazard(
         "the context as a decorator",
@@ -145,6 +152,7 @@ PROGRAMS = [
 
         fit(build())
         """,
+        "fs_compat FS301",
     ),
     safe(
         "one wrap overrides the context",
@@ -161,6 +169,7 @@ PROGRAMS = [
             model = wrap(nn.Sequential(wrap(mlp(), fp32_reduce_scatter=True), mlp()))
         fit(model)
         """,
+        "fs_compat FS302",
         dtype=torch.float16,
     ),
     hazard(
@@ -172,6 +181,7 @@ PROGRAMS = [
             model = wrap(nn.Sequential(wrap(block), wrap(mlp()), mlp()))
         fit(model)
         """,
+        "fs_compat FS301",
     ),
     hazard(
         "a factory as the wrapper class",
@@ -183,6 +193,7 @@ PROGRAMS = [
             net = nn.Sequential(wrap(mlp()), mlp())
         fit(FSDP(net))
         """,
+        "torch",
     ),
     hazard(
         "DDP as the wrapper class",
@@ -191,6 +202,7 @@ PROGRAMS = [
             model = wrap(mlp())
         fit(model)
         """,
+        "torch",
     ),
     hazard(
         "no root above the wrapped modules",
@@ -199,6 +211,7 @@ PROGRAMS = [
             model = nn.Sequential(wrap(mlp()), wrap(mlp()))
         fit(model)
         """,
+        "torch",
     ),
     hazard(
         "no root and a layer that nothing shards",
@@ -206,6 +219,8 @@ PROGRAMS = [
         model = nn.Sequential(FSDP(mlp()), mlp())
         fit(model)
         """,
+        "fs_compat FS304",
+        "torch",
     ),
     safe(
         "auto_wrap by size",
@@ -224,6 +239,8 @@ PROGRAMS = [
             model = auto_wrap(net, auto_wrap_policy=partial(default_auto_wrap_policy, min_num_params=100))
         fit(model)
         """,
+        "fs_compat FS308",
+        "torch",
     ),
     hazard(
         "auto_wrap finds nothing large enough",
@@ -232,6 +249,8 @@ PROGRAMS = [
             model = auto_wrap(nn.Sequential(mlp(), mlp()))
         fit(model)
         """,
+        "fs_compat FS308",
+        "torch",
     ),
     safe(
         "auto_wrap by class",
@@ -257,6 +276,8 @@ PROGRAMS = [
             model = auto_wrap(nn.Sequential(mlp(), mlp()))
         fit(model)
         """,
+        "fs_compat FS308",
+        "torch",
     ),
     hazard(
         "wrapping in the order of a set",
@@ -266,6 +287,7 @@ PROGRAMS = [
             net.add_module(name, FSDP(net.get_submodule(name)))
         fit(FSDP(net))
         """,
+        "torch",
         reports="for name in",
     ),
     safe(
@@ -286,6 +308,7 @@ PROGRAMS = [
 
         fit(FSDP(mlp()))
         """,
+        "fs_compat",
         reports="enable_wrap(options)",
     ),
 ]

@@ -12,7 +12,6 @@ from codemods import rules
 from codemods.analysis import analyse
 from codemods.analysis.outcomes import Target
 from codemods.files.selection import select
-from tests.support.before_and_after import rewrite
 from tests.support.legacy_programs import TARGETS, Program
 
 VERDICTS = {"doubt", "refuse", "note", "respell", "need", "append"}
@@ -37,9 +36,8 @@ def test_an_example(bench, tmp_path, example, target):
     if example.runs:
         bench.check(program, target)
     else:
-        result = rewrite(program.write(tmp_path / "original"), tmp_path / "rewritten", target)
-        print(result)
-        program.assert_ends_as_pinned(result, target)
+        analysis = analyse(select([program.write(tmp_path)], []), Target(target), unsafe=False)
+        program.assert_ends(target, analysis.needs_compat, {finding.kind.code for finding in analysis.findings})
 
 
 @contextlib.contextmanager

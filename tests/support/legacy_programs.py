@@ -95,10 +95,9 @@ class Program:
     reports: str = ""  # Source text at whose line there must be a finding.
     same_savings: bool = True
 
-    def assert_ends_as_pinned(self, result, target):
+    def assert_ends(self, target, is_held_back, reported):
         destination, *codes = (self.on_fsdp1 if target == "fsdp1" and self.on_fsdp1 else self.ends).split()
-        reported = set(re.findall(r"\bFS\d{3}\b", result.report))
-        assert ("fs_compat" if result.libraries else "torch") == destination
+        assert ("fs_compat" if is_held_back else "torch") == destination
         assert set(codes) <= reported
         assert {code for code in reported if "FS200" < code < "FS400"} <= set(codes), "another reason holds it back"
 
@@ -165,7 +164,7 @@ class Bench:
                 assert_same_savings(after, before)
             if program.reports:
                 assert_reported(result, original, program.reports)
-            program.assert_ends_as_pinned(result, target)
+            program.assert_ends(target, bool(result.libraries), set(re.findall(r"\bFS\d{3}\b", result.report)))
             again = rewrite(result.project, folder / "again", target)
             assert sources(again.project) == sources(result.project), "a second run changed more"
         return result

@@ -4,7 +4,7 @@ import ast
 import re
 
 from codemods.analysis.review import quote
-from codemods.engine import classes, modules
+from codemods.engine import classes, modules, syntax
 from codemods.engine.roles import Role
 from codemods.engine.run import Action, Use
 from codemods.engine.values import (
@@ -24,7 +24,8 @@ _OF_WRAPPERS = {
     *("rank", "world_size", "params", "params_with_grad", "training_state", "has_full_params", "module"),
     *("sharding_strategy", "numel_padded_per_param", "flat_param", "flat_params"),
 }
-_SAME_IN_FSDP1 = ("rank", "world_size", "process_group")
+_RANKS = {"rank": "$dist.get_rank()", "world_size": "$dist.get_world_size()"}
+_ABOUT_THE_CLASS = ("isinstance", "type", "module", "__class__", "children", "named_children")
 _SETTING_OF_LAYER = re.compile(
     r"training|p|eps|momentum|affine|(in|out)_(features|channels)|num_\w+|\w+_(dim|size|idx|shape)|running_\w+|\d+"
 )
@@ -36,7 +37,7 @@ def reading(audit: Audit, use: Use) -> bool:
     if use.action is not Action.READ or not isinstance(module, Object):
         return False
     if isinstance(use.subject, Unit) and name in _OF_WRAPPERS:
-        return name in _SAME_IN_FSDP1 and not audit.is_fsdp2
+        return name in (*_RANKS, "process_group") and not audit.is_fsdp2
     if name in module.fields or classes.defined(module.cls, name) or _SETTING_OF_LAYER.fullmatch(name):
         return True
     if not name:  # `getattr` with a computed name, which is taken to give any of the module's parts.
@@ -45,14 +46,24 @@ def reading(audit: Audit, use: Use) -> bool:
 
 
 @claims(Role.UNIT)
+def ranks(audit: Audit, use: Use) -> bool:
+    if use.action is not Action.READ or use.name not in _RANKS or not audit.is_fsdp2 or audit.has_own_group:
+        return False
+    audit.respell(use.node, _RANKS[use.name])
+    return bool(syntax.dotted(use.node)) and all(isinstance(owner, Unit) for owner in audit.receivers(use.node))
+
+
+@claims(Role.UNIT)
 def unwrapping(audit: Audit, use: Use) -> bool:
+    """fairscale's `module` was a second wrapper, which passed attributes on."""
     if use.action is not Action.READ or use.name != "module" or not isinstance(use.node, ast.Attribute):
         return False
     if audit.is_fsdp2:
         if not all(isinstance(owner, Unit) for owner in audit.receivers(use.node)):
             audit.refuse(held_back.MEMBER, use.node, f"{quote(use.node.value)} is not always sharded")
         audit.respell(use.node, "$self")
-    return True
+    call = syntax.call_taking(use.node)
+    return syntax.last_name(call.func if call else syntax.parent(use.node)) not in _ABOUT_THE_CLASS
 
 
 @claims(Role.INNER_MODULE, Role.RUNNING_MODULE, Role.UNIT)
@@ -95,11 +106,11 @@ EXAMPLES = [
         model = FSDP(Net(FSDP(mlp()), nn.Linear(8, 8), nn.Dropout(0.5)))
         model[2].p = 0.0
         model[1].register_forward_hook(lambda module, args, output: print(output.sum().item()))
-        print(model.width, model.module.width, model[1].out_features, len(model.module))
+        print(model.width, model.module.width, model[1].out_features, model.rank)
         fit(model)
         """,
     ),
-    Example("fairscale's own attribute", "print(FSDP(mlp()).world_size)", "fs_compat FS303", "torch"),
+    Example("fairscale's own attribute", "print(FSDP(mlp()).mixed_precision)", "fs_compat FS303"),
     Example(
         "the module of a unit or of DDP",
         """

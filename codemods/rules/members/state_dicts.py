@@ -1,8 +1,9 @@
 """A model's state dict: whole tensors, in a copy. The helpers pass a plain model's through as it is."""
 
+from codemods.engine import syntax
 from codemods.engine.roles import Role
 from codemods.engine.run import Action, Use
-from codemods.engine.values import Unit
+from codemods.engine.values import Object, Unit
 from codemods.report.catalog import attention, held_back
 from codemods.rules.audit import Audit, is_method, is_root
 from codemods.rules.ranks import one_rank_guard
@@ -46,7 +47,11 @@ def loading(audit: Audit, use: Use) -> bool:
 @claims(Role.STATE)
 def storing(audit: Audit, use: Use) -> bool:
     """State in another format may be saved and loaded, but not looked into."""
-    return use.action is Action.PASS and (use.name in _TAKERS or use.name.endswith(".load_state_dict"))
+    if use.action is not Action.PASS or not isinstance(use.subject, Object):
+        return False
+    is_whole = syntax.last_name(getattr(use.subject.site, "func", use.node)) == "gather_full_optim_state_dict"
+    is_sent = is_whole and use.name == "torch.distributed.broadcast_object_list"
+    return is_sent or use.name in _TAKERS or use.name.endswith(".load_state_dict")
 
 
 EXAMPLES = [

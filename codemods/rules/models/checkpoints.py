@@ -51,7 +51,7 @@ def _second_run(audit: Audit, unit: Unit) -> ast.AST | None:
         is_trained_later = any(time > second.time for time in backwards)
         if not is_trained_later or any(first.time < time < second.time for time in backwards):
             continue
-        is_elsewhere = first.node is not second.node or first.moment.calls != second.moment.calls
+        is_elsewhere = first.node is not second.node or first.moment.frame is not second.moment.frame
         if not _are_exclusive(first, second) and (is_elsewhere or _repeats(audit, unit, second)):
             return second.node
     return None
@@ -92,7 +92,7 @@ def _repeated_modules(audit: Audit) -> dict[Value, ast.AST]:
 EXAMPLES = [
     Example(
         "a checkpoint on part of a unit",
-        "fit(FSDP(nn.Sequential(mlp(), checkpoint_wrapper(mlp()))))",
+        "fit(FSDP(nn.Sequential(mlp(), checkpoint_wrapper(mlp()), mlp())))",
         "torch",
         "fs_compat FS310",
     ),

@@ -80,7 +80,9 @@ EXAMPLES = [
                 super().__init__(8, 8)
                 self.spare = nn.Linear(8, 8)
 
-        fit(FSDP(Net(), flatten_parameters=False))
+        model = FSDP(Net(), flatten_parameters=False)
+        train(model, sgd(model.parameters()))
+        print([p.grad is None for p in model.parameters()])
         """,
         "torch",
         "fs_compat FS306",

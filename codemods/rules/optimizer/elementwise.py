@@ -27,14 +27,18 @@ def building(audit: Audit, use: Use) -> bool:
 
 
 def _check_group(audit: Audit, use: Use, group: list[Value]) -> None:
-    # Those with no role here belong to the other arm of a test such as `if args.fsdp`.
-    plain = [item for item in group if not isinstance(item, Shard) and not (isinstance(item, Object) and item.units)]
+    plain = [item for item in group if not isinstance(item, Shard) and not _is_from_other_arm(item)]
     if any(audit.roles.of(item, use) for item in only(Object, group)):
         message = "these parameters do not come from the sharded model, and torch replaces them"
         audit.doubt(held_back.OPTIMIZER_ORDER, use.node, message)
     elif audit.is_fsdp2 and only(Shard, group) and plain:
         # On a GPU torch's optimizers work on whole lists, which must be all DTensors or none.
         audit.doubt(held_back.PARAMETERS_BY_HAND, use.node, "sharded and plain parameters share a group")
+
+
+def _is_from_other_arm(item: Value) -> bool:
+    """Of a test such as `if args.fsdp`, where the same module stands alone or under DDP."""
+    return isinstance(item, Object) and bool((item.original or item).units)
 
 
 @claims(Role.OPTIMIZER, Role.OSS)

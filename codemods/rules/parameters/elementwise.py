@@ -27,9 +27,10 @@ def elementwise(audit: Audit, use: Use) -> bool:
         return False  # FSDP1 gives no gradient at all to a rank's empty part of a parameter.
     if use.name in ("detach", _CLIP_BY_VALUE):
         return True
+    name = use.name.removeprefix("?.").removeprefix("torch._foreach_").removesuffix("_")
     is_arithmetic = use.name == "operator" and not isinstance(getattr(use.node, "op", None), ast.MatMult)
     is_outside_autograd = shard.is_detached or not use.moment.has_gradients
-    return is_outside_autograd and (is_arithmetic or use.name.removeprefix("?.").removesuffix("_") in _METHODS)
+    return is_outside_autograd and (is_arithmetic or name in _METHODS)
 
 
 EXAMPLES = [

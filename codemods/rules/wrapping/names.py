@@ -69,5 +69,14 @@ EXAMPLES = [
         """,
         "fs_compat FS204",
     ),
-    Example("FSDP in an annotation", "model: FSDP = FSDP(mlp())\nfit(model)", "torch FS456", "torch"),
+    Example(
+        "each name, and FSDP in an annotation",
+        """
+        with enable_wrap(wrapper_cls=FSDP):
+            model: FSDP = wrap(auto_wrap(mlp(), default_auto_wrap_policy))
+        fit(model)
+        """,
+        "torch FS456",
+        "torch",
+    ),
 ]

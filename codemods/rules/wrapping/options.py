@@ -138,6 +138,7 @@ EXAMPLES = [
         """
         options = dict(mixed_precision=True, cpu_offload=True, state_dict_device=torch.device("cpu"))
         net = nn.Sequential(mlp(), mlp())
+        net.register_parameter("spare", nn.Parameter(torch.ones(2)))
         with enable_wrap(wrapper_cls=FSDP, **options):
             for name, child in net.named_children():
                 setattr(net, name, wrap(child))
