@@ -11,6 +11,7 @@ ROOT = Path(__file__).parent.parent
 _BASE = ["fs_compat._tables", "fs_compat._torch", "fs_compat._messages"]
 _FACE = [f"fs_compat.{name}" for name in ["nn", "optim", "internal", "utils", "fair_dev"]]
 _READING = ["codemods.files", "codemods.report", "fs_compat._tables"]
+_RESULTS = [f"codemods.analysis.{name}" for name in ["changes", "outcomes", "references", "review"]]
 
 # A package may import itself and what its row lists. The longest matching row applies.
 ALLOWED = {
@@ -24,9 +25,12 @@ ALLOWED = {
     **{face: ["torch", "fs_compat._engines", "fs_compat._shards", *_FACE, *_BASE] for face in _FACE},
     "codemods.report": ["fs_compat._tables"],
     "codemods.files": ["packaging", "pathspec", "tomlkit", "codemods.report"],
-    "codemods.analysis": _READING,
+    "codemods.engine": _READING,
+    "codemods.rules": ["codemods.engine", *_RESULTS, *_READING],
+    "codemods.analysis": ["codemods.engine", *_READING],
+    "codemods.analysis.plain_torch": ["codemods.rules", "codemods.analysis", "codemods.engine", *_READING],
     "codemods.helpers": ["torch", "fs_compat.nn.checkpoint._passes"],
-    "codemods.editing": ["libcst", "ruff", "codemods.analysis", *_READING],
+    "codemods.editing": ["libcst", "ruff", "codemods.analysis", "codemods.engine", *_READING],
     "codemods.migrate": ["codemods.editing", "codemods.analysis", *_READING],
     "codemods.verify": ["codemods.migrate", "codemods.analysis", *_READING],
     "codemods.verify.probe": ["torch", "fs_compat._torch"],

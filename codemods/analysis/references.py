@@ -122,7 +122,7 @@ def helpers_in(module: Module) -> dict[ast.AST, str]:
 def is_ignored(node: ast.AST) -> bool:
     """Whether `# fs-migrate: ignore` stands on the node's lines, alone above its statement, or above all code."""
     module = syntax.module_of(node)
-    if "fs-migrate" not in module.source.text:
+    if not module.may_have_pragmas:
         return False
     statement = syntax.statement_of(node)
     marked = statement if not hasattr(statement, "body") else node

@@ -23,7 +23,7 @@ FEATURES = (Feature.CHECKPOINTING, Feature.MODEL_PARALLEL)
 # A script that binds one of these, as in `for type in types`, would change it for helpers in the same file.
 BUILTINS_OF_HELPERS = {
     *("all", "any", "bool", "dict", "enumerate", "float", "getattr", "hasattr", "id", "int", "isinstance", "len"),
-    *("list", "map", "min", "next", "set", "setattr", "staticmethod", "sum", "super", "tuple", "type", "vars"),
+    *("iter", "list", "map", "min", "next", "set", "setattr", "staticmethod", "sum", "super", "tuple", "type", "vars"),
 }
 _PACKAGES = {Feature.CHECKPOINTING: "nn.checkpoint", Feature.MODEL_PARALLEL: "nn.model_parallel"}
 

@@ -259,6 +259,8 @@ def _spellings(key: str, emitted: Emitted | None) -> list[str]:
     name = emitted.name or emitted.module
     if "." in name:
         return [*emitted.aliases, f"_{emitted.aliases[0]}"]
+    if key == "FSDP":  # As everyone writes it.
+        return [key, name, f"Torch{key}", f"_{key}"]
     if not emitted.module.startswith("torch"):
         return [name, *emitted.aliases, f"_{name}"]
     return [name, *emitted.aliases, f"Torch{name}" if name[0].isupper() else f"torch_{name}", f"_{name}"]

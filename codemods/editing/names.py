@@ -24,7 +24,7 @@ def rename_library(editor: Editor, change: RenameLibrary) -> None:
 @rule(UseTorchName)
 def use_torch_name(editor: Editor, change: UseTorchName) -> None:
     own = [item.statement for item in change.reference.imports if syntax.module_of(item.alias) is editor.module]
-    if change.name == "FullyShardedDataParallel":
+    if change.name == "FSDP":
         editor.prefer(change.name, syntax.last_name(change.node))
 
     def spell(_: str) -> str:

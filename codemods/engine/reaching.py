@@ -1,6 +1,7 @@
 """Which bindings of a name can reach a place where it is read."""
 
 import ast
+import bisect
 
 from codemods.engine import syntax
 from codemods.engine.syntax import Binding, Loop
@@ -29,17 +30,33 @@ def _bindings_for(name: ast.Name) -> list[Binding]:
     if len(bindings) == 1 or owner.node is not home:
         return bindings
 
-    local = [b for b in bindings if isinstance(b.node, ast.arg) or syntax.function_of(b.node) is home]
-    earlier = [b for b in local if _takes_effect(b) <= syntax.start(name) and not exclusive(b.node, name)]
-    latest = max((b for b in earlier if _always_runs_before(b, name)), key=_takes_effect, default=None)
-    found = [b for b in earlier if latest is None or _takes_effect(b) >= _takes_effect(latest)]
-    loops = [
-        above
-        for _, above in syntax.steps_up(name)
-        if isinstance(above, Loop) and not (latest and syntax.contains(above, latest.node))
-    ]
-    found += [b for b in local if b not in found and loops and syntax.contains(loops[-1], b.node)]
-    return found + [binding for binding in bindings if binding not in local]
+    local, others = _in_order(owner, name.id)
+    found, latest = [], None
+    for index in reversed(range(bisect.bisect_right(local, syntax.start(name), key=_takes_effect))):
+        if latest and _takes_effect(local[index]) < _takes_effect(latest):
+            break
+        if not exclusive(local[index].node, name):
+            found.append(local[index])
+            latest = latest or (local[index] if _always_runs_before(local[index], name) else None)
+    found.reverse()
+    loops = [above for _, above in syntax.steps_up(name) if isinstance(above, Loop)]
+    loops = [loop for loop in loops if not (latest and syntax.contains(loop, latest.node))]
+    if loops:  # What the last round bound.
+        first = bisect.bisect_left(local, syntax.start(loops[-1]), key=_takes_effect)
+        last = bisect.bisect_right(local, syntax.end(loops[-1]), key=_takes_effect)
+        found += local[first:last]
+    return list(dict.fromkeys(found + others))
+
+
+def _in_order(scope: syntax.Scope, name: str) -> tuple[list[Binding], list[Binding]]:
+    """The bindings in a scope's own code, by when they take effect; and those in functions inside it."""
+    if name not in scope.ordered_bindings:
+        local, others = scope.ordered_bindings[name] = [], []
+        for binding in scope.bindings[name]:
+            is_own = isinstance(binding.node, ast.arg) or syntax.function_of(binding.node) is scope.node
+            (local if is_own else others).append(binding)
+        local.sort(key=_takes_effect)
+    return scope.ordered_bindings[name]
 
 
 def _takes_effect(binding: Binding) -> tuple[int, int]:
@@ -64,8 +81,10 @@ def _always_runs_before(binding: Binding, name: ast.Name) -> bool:
         return False
     while isinstance(above := syntax.parent(statement), ast.With | ast.AsyncWith):
         statement = above
-    path = set(syntax.ancestors(name))
-    return above in path and any(inner in path for inner in syntax.block_of(statement))
+    for child, parent in syntax.steps_up(name):
+        if parent is above:
+            return isinstance(child, ast.stmt) and syntax.block_of(child) is syntax.block_of(statement)
+    return False
 
 
 def exclusive(first: ast.AST, second: ast.AST) -> bool:
@@ -76,7 +95,8 @@ def exclusive(first: ast.AST, second: ast.AST) -> bool:
             pair = {arms[above], child}
             if isinstance(above, ast.IfExp):
                 return pair == {above.body, above.orelse}
-            return isinstance(above, ast.If) and bool(pair & set(above.body)) and bool(pair & set(above.orelse))
+            blocks = {id(syntax.block_of(each)) for each in pair if isinstance(each, ast.stmt)}
+            return isinstance(above, ast.If) and len(blocks) == 2
     return False
 
 

@@ -33,6 +33,7 @@ class Scope:
         self.node, self.outer, self.module = node, outer, module
         self.bindings: dict[str, list[Binding]] = {}
         self.declared: dict[str, Scope] = {}  # By `global` and `nonlocal`.
+        self.ordered_bindings: dict[str, tuple[list[Binding], list[Binding]]] = {}  # Filled by `reaching.py`.
 
     def owner_of(self, name: str) -> Scope | None:
         scope: Scope | None = self
@@ -121,6 +122,10 @@ class Module:
         return found
 
     @functools.cached_property
+    def may_have_pragmas(self) -> bool:
+        return "fs-migrate" in self.source.text
+
+    @functools.cached_property
     def lines(self) -> list[str]:
         return self.source.text.split("\n")
 
@@ -198,8 +203,8 @@ def statement_of(node: ast.AST) -> ast.stmt:
 
 
 def block_of(statement: ast.stmt) -> list[ast.stmt]:
-    fields = (value for _, value in ast.iter_fields(parent(statement)) if isinstance(value, list))
-    return next(block for block in fields if statement in block)
+    fields = (getattr(parent(statement), name, None) for name in ("finalbody", "orelse", "body"))
+    return next(block for block in fields if block and start(block[0]) <= start(statement))
 
 
 def start(node: ast.AST) -> tuple[int, int]:

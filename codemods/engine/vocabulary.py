@@ -1,5 +1,6 @@
 """What is known of torch and of a few other libraries, by their public names."""
 
+import functools
 import re
 import sys
 
@@ -63,6 +64,7 @@ def layer_name(path: str) -> str:
     return match[1] if match else ""
 
 
+@functools.cache
 def is_module_class(path: str) -> bool:
     return bool(layer_name(path) or _SIMPLE_MODULE.fullmatch(path))
 

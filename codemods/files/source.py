@@ -11,6 +11,7 @@ from codemods.files.errors import SourceError, about_file
 from codemods.files.notebook import MAX_NOTEBOOK_BYTES, Notebook
 from codemods.files.text import (
     MAX_FILE_BYTES,
+    MAX_PARSED_BYTES,
     MEBIBYTE,
     Decoded,
     Edit,
@@ -43,8 +44,8 @@ class Source:
 
     def parse(self) -> ast.Module:
         """A new tree, shallow enough for libcst and for recursive visitors."""
-        if len(self.text) > MAX_FILE_BYTES:
-            message = f"its code is past the limit of {MAX_FILE_BYTES // MEBIBYTE} MiB"
+        if len(self.text) > MAX_PARSED_BYTES:
+            message = f"its code is past the limit of {MAX_PARSED_BYTES // MEBIBYTE} MiB"
             raise SourceError(about_file(codes.TOO_LARGE, self.path, message))
         try:
             return syntax.parse(self.text, self.line_starts)

@@ -15,6 +15,7 @@ from codemods.report.catalog import files as codes
 
 MEBIBYTE = 1 << 20
 MAX_FILE_BYTES = 10 * MEBIBYTE
+MAX_PARSED_BYTES = 5 * MEBIBYTE  # Dense code takes 400 times its size to parse, edit and check.
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = {

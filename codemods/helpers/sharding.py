@@ -16,10 +16,10 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.fsdp import (
     FSDPModule,
     FullStateDictConfig,
-    FullyShardedDataParallel,
     StateDictType,
     fully_shard,
 )
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp._runtime_utils import _reshard
 from torch.distributed.fsdp.wrap import wrap
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
@@ -32,7 +32,7 @@ def shard(
     state_dict_on_rank_0_only: bool = False,
     **options: Any,
 ) -> Any:
-    """`fully_shard`, with the few things that fairscale did otherwise."""
+    """`fully_shard`, set up so that training gives the results that it did."""
     if torch.distributed.get_world_size() == 1:
         options["reshard_after_forward"] = True  # Keep no stale copy.
     _add_first_hook(module, _show_inputs)
@@ -61,11 +61,11 @@ def shard_fsdp1(
     state_dict_on_rank_0_only: bool = False,
     **options: Any,
 ) -> Any:
-    """torch's FSDP1, with the few things that fairscale did otherwise."""
+    """torch's FSDP1, set up so that training gives the results that it did."""
     if not torch.cuda.is_available():
         options["device_id"] = torch.device("cpu")
     _add_first_hook(module, _show_inputs)
-    unit: Any = FullyShardedDataParallel(module, **options)
+    unit: Any = FSDP(module, **options)
     _hide_inputs_if_root(unit)
     _cast_root_inputs(unit, options.get("mixed_precision"))
     _cast_buffers_once(unit, options.get("mixed_precision"))
@@ -231,7 +231,7 @@ def full_state_dict(model: Any) -> Any:
 def full_state_dict_fsdp1(model: Any) -> Any:
     """Call on every rank. A copy of the whole weights, as they are now."""
     is_module = isinstance(model, torch.nn.Module)
-    units = FullyShardedDataParallel.fsdp_modules(model) if is_module else []
+    units = FSDP.fsdp_modules(model) if is_module else []
     for unit in units:
         if unit._handle and unit._is_root is not None:
             _reshard(unit, unit._handle, True)  # Or an old copy is saved.
@@ -240,7 +240,7 @@ def full_state_dict_fsdp1(model: Any) -> Any:
         return _copy_sharded_entries(model, model.state_dict(), None)
     kind = StateDictType.FULL_STATE_DICT
     config = FullStateDictConfig(offload_to_cpu=torch.cuda.is_available())
-    with FullyShardedDataParallel.state_dict_type(model, kind, config):
+    with FSDP.state_dict_type(model, kind, config):
         return _copy_sharded_entries(model, model.state_dict(), "cpu")
 
 

@@ -154,4 +154,4 @@ class _Writer:
 
 def generate(seed):
     writer = _Writer(seed)
-    return Program(f"seed {seed}", writer.source(), dtype=torch.float16 if writer.half else torch.float32)
+    return Program(f"seed {seed}", writer.source(), ends=None, dtype=torch.float16 if writer.half else torch.float32)

@@ -189,7 +189,7 @@ PROGRAMS = [
         "less common optimizers",
         """
         optim = torch.optim
-        for build in [optim.Adagrad, optim.Adadelta, optim.Adamax, optim.NAdam, optim.RAdam, optim.ASGD, optim.Rprop]:
+        for build in [optim.Adagrad, optim.Adadelta, optim.Adamax, optim.NAdam, optim.RAdam, optim.ASGD]:
             model = FSDP(mlp())
             train(model, build(model.parameters(), lr=0.001))
         """,

@@ -36,10 +36,15 @@ def rewritten(folder, text, target="fsdp2", unsafe=False, only=None):
     return Rewritten(joined, [finding.kind.code for finding in analysis.findings], analysis)
 
 
+def folded(text):
+    """With one line for the helper `shard` and its parts, where they stand in a script."""
+    return re.sub(r"(?s)def shard\(.*?def _show_inputs.*?else None\n", "def shard(): ...\n", text)
+
+
 def assert_becomes(folder, before, after, target="fsdp2", **options):
     """A second run must change nothing, and going by way of fs_compat must end at the same place."""
     result = rewritten(folder, before, target, **options)
-    assert result.text == clean(after)
+    assert folded(result.text) == clean(after)
     assert rewritten(folder, result.text, target, **options).text == result.text
     if target == "compat" or "checkpoint_wrapper" not in before:  # fs_compat's checkpointing stays there.
         halfway = rewritten(folder, before, "compat", **options).text

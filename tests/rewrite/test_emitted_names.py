@@ -1,18 +1,18 @@
 """Whatever a rule can write into a file exists."""
 
 import importlib
-import re
 from pathlib import Path
 
 import pytest
 
 import codemods.editing
 from codemods.analysis import changes
-from codemods.analysis.sharding.options import FAMILIES
-from codemods.editing.members import TEMPLATES
 from codemods.editing.registry import RULES
 from codemods.engine.emitted import EMITTED
-from fs_compat._tables.options import BY_NAME
+from fs_compat._tables.options import FSDP_OPTIONS, Rewrite
+from tests.rewrite.support import rewritten
+
+BESIDE = {"precision": "mixed_precision=True"}
 
 
 @pytest.mark.parametrize("key", EMITTED)
@@ -21,19 +21,21 @@ def test_the_name_can_be_imported(key):
     assert hasattr(module, EMITTED[key].name or "__name__")
 
 
-@pytest.mark.parametrize("template", TEMPLATES)
-def test_the_analysis_knows_which_members_need_a_helper(template):
-    names = set(re.findall(r"\$(\w+)", TEMPLATES[template])) - {"self", "other", "first", "arguments"}
-    assert changes.Member(None, template).needs_helper == bool(names - EMITTED.keys())
-
-
 def test_every_kind_of_change_has_a_rule():
     for path in Path(codemods.editing.__file__).parent.glob("[a-z]*.py"):
         importlib.import_module(f"codemods.editing.{path.stem}")
     assert set(changes.Change.__subclasses__()) - {changes.MoveImport, changes.NeedOption} <= set(RULES)
 
 
-def test_every_option_that_reaches_an_engine_is_translated_or_known_to_need_none():
-    reaching = {name for name, option in BY_NAME.items() if option.reaches_engine}
-    translated = {name for names in FAMILIES.values() for name in names}
-    assert reaching - translated == {"disable_reshard_on_root", "compute_device", "gradient_predivide_factor"}
+@pytest.mark.parametrize("option", FSDP_OPTIONS, ids=lambda option: option.name)
+def test_a_rewrite_does_what_the_options_row_says(tmp_path, option):
+    source = f"""
+        import torch
+        from fairscale.nn import FullyShardedDataParallel as FSDP
+        FSDP(torch.nn.Linear(1, 1), {option.name}=torch.distributed.CHOSEN, {BESIDE.get(option.family, "")})
+        """
+    result = rewritten(tmp_path, source.replace(f"{option.name}=True", ""))
+    call = result.text.rpartition("torch.nn.Linear")[2]
+    assert ("FS302" in result.codes) == (option.rewrite is Rewrite.HELD)
+    assert ("CHOSEN" not in call) == (option.rewrite is Rewrite.DROPPED)
+    assert (f"{option.name}=torch.distributed.CHOSEN" in call) == (option.rewrite in (Rewrite.KEPT, Rewrite.HELD))

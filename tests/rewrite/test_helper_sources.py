@@ -19,7 +19,7 @@ from codemods.files.source import read_source
 from tests.rewrite.standalone import PUBLIC_NAMES, helper_text, helpers
 
 SHARDING = re.findall(r"(?m)^def (\w+)", SOURCES[-1].read_text())
-EVERYTHING = [*PUBLIC_NAMES, *SHARDING, "offload_to_cpu", "maintain_forward_counter"]
+EVERYTHING = [*PUBLIC_NAMES, *SHARDING, "offload_to_cpu", "maintain_forward_counter", "state_dict_device"]
 
 
 def ruff(*arguments, text):
@@ -50,10 +50,11 @@ def test_a_formatter_leaves_the_code_alone(width, typed):
     assert max(map(len, text.splitlines())) <= 79
 
 
-@pytest.mark.parametrize("count", range(len(OPTIONAL) + 1))
-def test_any_choice_of_optional_parts_is_sound_python_3_8(count):
-    for chosen in itertools.combinations(OPTIONAL, count):
-        text = helper_text(["checkpoint_wrapper", *(min(OPTIONAL[name]) for name in chosen)])
+@pytest.mark.parametrize("helper", ["checkpoint_wrapper", "shard"])
+def test_any_choice_of_optional_parts_is_sound_python_3_8(helper):
+    parts = [name for name in OPTIONAL if (name in SOURCES[-1].read_text()) == (helper == "shard")]
+    for chosen in (each for count in range(len(parts) + 1) for each in itertools.combinations(parts, count)):
+        text = helper_text([helper, *(min(OPTIONAL[name]) for name in chosen)])
         ast.parse(text, feature_version=(3, 8))
         ruff("check", "--select=E,F,I", "--target-version=py38", text=text)
         assert [name for name in OPTIONAL if name in text] == list(chosen)
@@ -74,4 +75,4 @@ def test_the_analysis_knows_every_builtin_that_a_script_could_hide():
 
 def test_the_manual_lists_every_helper_for_sharding():
     manual = (Path(__file__).parents[2] / "docs" / "rewriting.md").read_text(encoding="utf-8")
-    assert set(SHARDING) <= set(re.findall(r"`(\w+)`", manual))
+    assert {name for name in SHARDING if name[0] != "_"} <= set(re.findall(r"`(\w+)`", manual))

@@ -139,7 +139,11 @@ def test_options_that_all_went_leave_no_empty_dict(tmp_path):
         import torch
         from torch.distributed.fsdp import fully_shard
 
-        model = fully_shard(torch.nn.Linear(2, 2))
+
+        def shard(): ...
+
+
+        model = shard(torch.nn.Linear(2, 2))
         """
     assert_becomes(tmp_path, before, after)
 
@@ -162,14 +166,14 @@ def test_a_late_conditional_import_puts_nothing_above_the_first_import_of_torch(
 def test_a_file_that_loads_torch_late_goes_on_doing_so(tmp_path):
     source = f"import os\n\n\ndef main():\n    os.environ['A'] = '1'\n    import torch\n    {FSDP}\n    {USE}"
     text = rewritten(tmp_path, f"{source}    print(model.state_dict())\n\n\nmain()\n").text
-    assert "get_model_state_dict(" in text and "torch" not in text.partition("os.environ")[0]
+    assert "full_state_dict(model)" in text and "torch" not in text.partition("os.environ")[0]
 
 
 @pytest.mark.parametrize("star", ["library", "other_package"])
 def test_a_later_star_import_cannot_replace_a_new_name(tmp_path, star):
-    library = "# file: library.py\ndef fully_shard(): ...\ndef torch_fully_shard(): ...\n"
+    library = "# file: library.py\ndef shard(): ...\n"
     text = rewritten(tmp_path, f"import torch\n{FSDP}\nfrom {star} import *\n{USE}{library}", unsafe=True).text
-    assert "model = _fully_shard(" in text
+    assert "model = _shard(" in text
 
 
 @pytest.mark.parametrize("width", [79, 88, 110])

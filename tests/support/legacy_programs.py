@@ -89,13 +89,15 @@ class Program:
 
     name: str
     main: str
-    ends: str = "torch"  # Or "fs_compat", and then the codes of findings that must be there.
+    ends: str | None = "torch"  # Or "fs_compat", and then the codes of its findings. None for a random program.
     on_fsdp1: str = ""  # If it differs.
     dtype: torch.dtype = torch.float32
     reports: str = ""  # Source text at whose line there must be a finding.
     same_savings: bool = True
 
     def assert_ends(self, target, is_held_back, reported):
+        if self.ends is None:
+            return
         destination, *codes = (self.on_fsdp1 if target == "fsdp1" and self.on_fsdp1 else self.ends).split()
         assert ("fs_compat" if is_held_back else "torch") == destination
         assert set(codes) <= reported
@@ -153,7 +155,7 @@ class Bench:
         original = program.write(folder / "original")
         before = self.run(original, with_fairscale=True)
         assert before.ranks[0].printed or before.saved, "the program shows nothing"
-        result = rewrite(original, folder / "rewritten", target)
+        result = rewrite(original, folder / "rewritten", target, "--verbose")
         with _showing(result):
             assert "fairscale" not in result.libraries
             if "FS456" in result.report and not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):

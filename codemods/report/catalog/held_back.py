@@ -23,7 +23,8 @@ NO_EQUIVALENT = _held(
 ESCAPES = _held(
     "FS202",
     "cannot-follow",
-    "The value goes to code that the analysis cannot read. That code may rely on what plain torch does differently: "
+    "The value goes to code that the analysis cannot read, or an import that it cannot follow may fetch it. "
+    "That code may rely on what plain torch does differently: "
     "after `fully_shard`, for one, `state_dict()` gives each rank only its shards.",
     "bring the use into the project, or check it yourself and pass --unsafe.",
     "model = FSDP(net)\nother_package.save(model)",
@@ -77,11 +78,11 @@ RECOMPUTES_DIFFERENTLY = _retired(
 TOO_LARGE = _held(
     "FS208",
     "too-much-to-follow",
-    "Values are followed through at most 5 MiB of code joined by imports, and for a fixed number of steps. Registries "
-    "that can build any class from a config use those up quickly.",
-    "migrate the model and its training script apart from the rest, or by hand, and check with `fs-migrate verify`.",
+    "The code that leads to and from each wrap is followed for a limited number of steps. Registries that can build "
+    "any class from a config use those up quickly.",
+    "pass --unsafe, which follows ten times as far and rewrites what it has seen, and check with `fs-migrate verify`.",
     "fs-migrate monorepo/",
-    "fs-migrate verify --against HEAD monorepo/ -- train.py",
+    "fs-migrate verify --unsafe monorepo/ -- train.py",
 )
 NO_COMMON_PACKAGE = _held(
     "FS209",
@@ -114,7 +115,7 @@ MEMBER = _held(
     "FS303",
     "use-of-sharded-model",
     "fairscale's FSDP is a wrapper, while `fully_shard` changes the module itself and gathers weights only when the "
-    "root is called. This use of the model would mean something else.",
+    "root is called. No rule knows that this use of the model means the same.",
     "do it before the model is wrapped, or inside its forward.",
     "model = FSDP(net)\nmodel.apply(init_weights)",
     "net.apply(init_weights)\nmodel = FSDP(net)",
@@ -131,17 +132,18 @@ PARAMETERS_BY_HAND = _held(
 OPTIMIZER_ORDER = _held(
     "FS305",
     "optimizer-order",
-    "`fully_shard` replaces the parameters, and its root stays gathered after a forward. An optimizer that is built "
-    "before the wrapping, or after a forward, would hold other tensors, and they would never train.",
-    "build the optimizer right after wrapping the model.",
-    "model = FSDP(net)\nevaluate(model)\noptimizer = torch.optim.AdamW(model.parameters())",
-    "model = FSDP(net)\noptimizer = torch.optim.AdamW(model.parameters())\nevaluate(model)",
+    "torch replaces the parameters, and `fully_shard` shows gathered copies after a forward. Only `parameters()` of a "
+    "unit always gives the shards. An optimizer that holds other tensors would never train them.",
+    "build the optimizer right after wrapping the model, from its `parameters()`.",
+    "optimizer = torch.optim.AdamW(net.parameters())\nmodel = FSDP(net)",
+    "model = FSDP(net)\noptimizer = torch.optim.AdamW(model.parameters())",
 )
 UNUSED_PARAMETERS = _held(
     "FS306",
     "unused-parameters",
     "fairscale gave zero gradients to the unused parameters of a flattened unit, and none to an unused unit. "
-    "`fully_shard` can do either but not both, so weight decay and momentum would act on other parameters.",
+    "Unflattened parameters got none either. torch cannot do the same here, so weight decay and momentum would act on "
+    "other parameters.",
     "wrap only modules that every step uses.",
     "self.heads = nn.ModuleList([wrap(Head()) for _ in tasks])",
     "self.heads = nn.ModuleList([Head() for _ in tasks])",
@@ -149,11 +151,11 @@ UNUSED_PARAMETERS = _held(
 MIXED_PRECISION = _held(
     "FS307",
     "mixed-precision",
-    "Under mixed precision fairscale cast buffers, cast inputs at the root only, and cut the gradient there. "
-    "torch differs in each.",
-    "cast buffers where they are used, and keep all trained modules inside the root.",
-    "model = FSDP(head, mixed_precision=True)\nloss = model(encoder(x))",
-    "model = FSDP(nn.Sequential(encoder, head), mixed_precision=True)\nloss = model(x)",
+    "torch chooses its dtypes in another way here: the parameters may not be float32, or may be unfrozen under mixed "
+    "precision.",
+    "keep the parameters in float32, and choose the compute dtype with `mixed_precision=True`.",
+    "model = FSDP(nn.Linear(8, 8, dtype=torch.bfloat16), compute_dtype=torch.bfloat16)",
+    "model = FSDP(nn.Linear(8, 8), mixed_precision=True, compute_dtype=torch.bfloat16)",
 )
 MODEL_SHAPE = _held(
     "FS308",

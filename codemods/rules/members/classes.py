@@ -39,7 +39,7 @@ def attribute_tests(audit: Audit, use: Use) -> bool:
     if use.action is not Action.READ or use.name != "__hasattr__" or not isinstance(module, Object):
         return False
     if name in ONLY_ON_FSDP and isinstance(use.subject, Unit):
-        audit.respell(use.node, "isinstance($first, $FSDPModule)" if audit.is_fsdp2 else f"isinstance($first, ${FSDP})")
+        audit.respell(use.node, "isinstance($first, $FSDPModule)" if audit.is_fsdp2 else "isinstance($first, $FSDP)")
         return True
     is_own = isinstance(name, str) and (name in module.fields or bool(classes.defined(module.cls, name)))
     return is_own or not _is_unit_or_its_module(audit, use)

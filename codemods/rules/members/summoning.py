@@ -3,7 +3,6 @@
 import ast
 
 from codemods.engine import modules, syntax, vocabulary
-from codemods.engine.conditions import FSDP
 from codemods.engine.roles import Role
 from codemods.engine.run import Action, Use
 from codemods.engine.values import (
@@ -32,7 +31,7 @@ def summoning(audit: Audit, use: Use) -> bool:
     )
     if has_options or (audit.is_fsdp2 and (audit.may_be("mixed_precision", True) or audit.may_offload)):
         audit.refuse(held_back.NO_EQUIVALENT, use.node, "torch cannot summon the whole parameters in this way")
-    audit.respell(use.node, "$summon_full_params($self)" if audit.is_fsdp2 else f"${FSDP}.summon_full_params($self)")
+    audit.respell(use.node, "$summon_full_params($self)" if audit.is_fsdp2 else "$FSDP.summon_full_params($self)")
     return is_root(use.subject)
 
 

@@ -92,7 +92,7 @@ def _repeated_modules(audit: Audit) -> dict[Value, ast.AST]:
 EXAMPLES = [
     Example(
         "a checkpoint on part of a unit",
-        "fit(FSDP(nn.Sequential(mlp(), checkpoint_wrapper(mlp()), mlp())))",
+        "fit(FSDP(nn.Sequential(mlp(), checkpoint_wrapper(mlp())), flatten_parameters=False))",
         "torch",
         "fs_compat FS310",
     ),

@@ -1,5 +1,7 @@
 """The helpers cast what fairscale cast: the root's inputs, and every float buffer."""
 
+import ast
+
 from codemods.engine import modules, vocabulary
 from codemods.engine.run import Action
 from codemods.engine.values import NONE, Outside, Values, bare
@@ -7,6 +9,7 @@ from codemods.report.catalog import attention, held_back
 from codemods.rules.audit import Audit, is_root
 from codemods.rules.registry import Example, checks
 
+_FULL: Values = {NONE, Outside("torch.float32"), Outside("torch.float")}
 _HALF: Values = {NONE, Outside("torch.float16"), Outside("torch.half")}
 
 
@@ -20,12 +23,22 @@ def precision(audit: Audit) -> None:
     has_autocast = any(use.action is Action.CALL and use.name.endswith(".autocast") for use in audit.run.uses)
     for unit in audit.units:
         dtypes = unit.options.fields.get("compute_dtype", set())
-        if dtypes <= _HALF:
-            continue
-        if not audit.may_be("mixed_precision", True, unit) and NONE not in dtypes:
+        if dtypes and not audit.may_be("mixed_precision", True, unit) and dtypes.isdisjoint(_FULL):
             audit.doubt(held_back.MIXED_PRECISION, unit.site, "torch has no compute dtype without mixed precision")
-        elif is_root(unit) and has_autocast:
+        elif is_root(unit) and has_autocast and not dtypes <= _HALF:
             audit.note(attention.INPUTS_ROUNDED_ONCE, unit.site, "float inputs go straight to the compute dtype")
+
+
+@checks()
+def other_dtypes(audit: Audit) -> None:
+    """fairscale needed `compute_dtype` to match such parameters, and the helpers save float32."""
+    places = [use.node for use in audit.calls_named("torch.set_default_dtype") if not use.given(0) <= _FULL]
+    for member in audit.members:
+        for node in ast.walk(member.site) if modules.is_parameter(member) else ():
+            if isinstance(node, ast.keyword) and node.arg == "dtype" and not audit.run.seen[node.value] <= _FULL:
+                places.append(member.site)
+    for place in places:
+        audit.doubt(held_back.MIXED_PRECISION, place, "the parameters may not be float32")
 
 
 def _may_cast_buffers(audit: Audit, is_mixed: bool) -> bool:
@@ -69,6 +82,7 @@ EXAMPLES = [
         save(model)
         """,
     ),
+    Example("a layer in bfloat16", "FSDP(nn.Linear(8, 8, dtype=torch.bfloat16))", "fs_compat FS307", runs=False),
     Example("a compute dtype alone", "FSDP(mlp(), compute_dtype=torch.bfloat16)", "fs_compat FS307", runs=False),
     Example(
         "bfloat16 under autocast",

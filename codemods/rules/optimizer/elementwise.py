@@ -20,6 +20,8 @@ def building(audit: Audit, use: Use) -> bool:
         audit.note(attention.OPTIMIZER_BY_NAME, use.node, "the command line names this optimizer")
     elif name not in vocabulary.ELEMENTWISE_OPTIMIZERS and not audit.has_same_shards:
         audit.doubt(held_back.PARAMETERS_BY_HAND, use.node, f"`{name}` looks at more than one element at a time")
+    elif name == "Rprop" and audit.is_fsdp2:
+        audit.doubt(held_back.PARAMETERS_BY_HAND, use.node, "torch's `Rprop` fails on DTensors")
     for group in only(Container, audit.run.unpacked(optimizer.get("param_groups"))):
         items = audit.run.unpacked(group.fields.get("params", set()))
         _check_group(audit, use, [item for item in items if not isinstance(item, Container | Const)])
@@ -83,6 +85,9 @@ EXAMPLES = [
         "model = FSDP(mlp())\ntrain(model, torch.optim.Adafactor(model.parameters()))",
         "fs_compat FS304",
         "torch",
+    ),
+    Example(
+        "Rprop", "model = FSDP(mlp())\ntrain(model, torch.optim.Rprop(model.parameters()))", "fs_compat FS304", "torch"
     ),
     Example(
         "built before wrapping",

@@ -25,7 +25,7 @@ def calls_and_tests(audit: Audit, use: Use) -> bool:
 
 @checks()
 def rename(audit: Audit) -> None:
-    sharder, unit_class = ("shard", "FSDPModule") if audit.is_fsdp2 else ("shard_fsdp1", FSDP)
+    sharder, unit_class = ("shard", "FSDPModule") if audit.is_fsdp2 else ("shard_fsdp1", "FSDP")
     for reference in audit.references:
         node = reference.node
         if reference.name == FSDP and _is_used_as_class(node):
