@@ -30,6 +30,7 @@ from codemods.engine.values import (
 )
 
 _PROPERTIES = {"property", "functools.cached_property"}
+_VIEWS = ("detach", "view", "t", "transpose", "permute", "squeeze", "unsqueeze", "flatten", "narrow", "contiguous")
 _MOST_DOTS = 8
 _SAME_TENSOR = {"data", "grad"}
 
@@ -75,6 +76,8 @@ def _read(run: Run, owner: Value, name: str, node: ast.AST) -> Values:
     inner = bare(owner)
     found: Values = set()
     for member in _members(inner, name):
+        if isinstance(member, Function) and {"setter", "deleter"}.intersection(member.decorators):
+            continue
         if isinstance(member, Function) and member.receiver and _PROPERTIES.intersection(member.decorators):
             found |= run.call({member}, arguments_of(node), node) or {UNKNOWN}
         else:
@@ -120,7 +123,12 @@ def write(run: Run, owners: Values, name: Key, values: Values, node: ast.AST) ->
         modules.set_part(run, objects, None, values)
     for owner in owners - {NONE}:
         inner = bare(owner)
-        if isinstance(inner, Object) and inner in objects and not _has_setter(inner, name):
+        if isinstance(inner, Object) and (setters := _setters(inner, name)):
+            run.call(setters, arguments_of(node, values), node)
+            continue
+        if isinstance(inner, Object) and classes.defined(inner.cls, "__setattr__"):
+            run.give_away({inner}, "setattr", node)
+        elif isinstance(inner, Object) and inner in objects:
             if name is not None:
                 _write_field(run, inner, name, values)
             if not classes.is_open(inner) or modules.is_module(inner):
@@ -134,10 +142,9 @@ def write(run: Run, owners: Values, name: Key, values: Values, node: ast.AST) ->
         run.give_away(values, "setattr", node)  # Code that is not followed may read it there.
 
 
-def _has_setter(owner: Object, name: Key) -> bool:
+def _setters(owner: Object, name: Key) -> Values:
     members = only(Function, classes.defined(owner.cls, str(name)))
-    is_property = any("property" in member.decorators for member in members)
-    return is_property or bool(classes.defined(owner.cls, "__setattr__"))
+    return classes.bound({member for member in members if "setter" in member.decorators}, owner)
 
 
 def _write_field(run: Run, owner: Object, name: Key, values: Values) -> None:
@@ -198,8 +205,8 @@ def _call_other_method(run: Run, receiver: Value, name: str, arguments: Argument
         if name == "detach" and isinstance(receiver, Shard):
             return {Shard(receiver.unit, is_detached=True)}
         # A rule that lets a shard's method through knows that it gives another shard.
-        return {receiver if isinstance(receiver, Shard) or name.endswith("_") else UNKNOWN}
-    if isinstance(receiver, Input) and name in ("get", "setdefault", "values", "items"):
+        return {receiver if isinstance(receiver, Shard) or name.endswith("_") or name in _VIEWS else UNKNOWN}
+    if isinstance(receiver, Input) and name in ("get", "setdefault", "values", "items", "reshape", *_VIEWS):
         return {receiver}
     return {UNKNOWN} | ({RANK, SIZE} & (arguments.everything() | {receiver}))
 

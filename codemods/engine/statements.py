@@ -137,7 +137,10 @@ def _with(run: Run, node: ast.With | ast.AsyncWith) -> None:
 
 def _delete(run: Run, target: ast.expr) -> None:
     if isinstance(target, ast.Attribute):
-        run.note(Action.WRITE, run.evaluate(target.value), target.attr, target)
+        run.note(Action.WRITE, owners := run.evaluate(target.value), target.attr, target)
+        for owner in only(Object, owners):
+            deleters = [f for f in only(Function, classes.defined(owner.cls, target.attr)) if "deleter" in f.decorators]
+            run.call(classes.bound(set(deleters), owner), arguments_of(target), target)
     elif isinstance(target, ast.Subscript):
         run.call_method(run.evaluate(target.value), "pop", arguments_of(target, run.evaluate(target.slice)), target)
 
@@ -158,8 +161,7 @@ def _define(run: Run, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDe
 
 def _decorate(run: Run, values: Values, node: ast.expr) -> Values:
     if syntax.last_name(node) in ("setter", "deleter") and isinstance(node, ast.Attribute):
-        run.give_away(values, "property", node)
-        return set()
+        return {dataclasses.replace(function, decorators=(node.attr,)) for function in only(Function, values)}
     decorators = run.evaluate(node)
     known = paths(decorators) & {*vocabulary.SAME_FUNCTION_DECORATORS, *_DATACLASS}
     if not known or not all(isinstance(each, Outside) or each is UNKNOWN for each in decorators):

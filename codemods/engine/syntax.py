@@ -203,7 +203,7 @@ def statement_of(node: ast.AST) -> ast.stmt:
 
 
 def block_of(statement: ast.stmt) -> list[ast.stmt]:
-    fields = (getattr(parent(statement), name, None) for name in ("finalbody", "orelse", "body"))
+    fields: list[list[ast.stmt]] = [getattr(parent(statement), name, []) for name in ("finalbody", "orelse", "body")]
     return next(block for block in fields if block and start(block[0]) <= start(statement))
 
 

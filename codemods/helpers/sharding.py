@@ -35,6 +35,9 @@ def shard(
     """`fully_shard`, set up so that training gives the results that it did."""
     if torch.distributed.get_world_size() == 1:
         options["reshard_after_forward"] = True  # Keep no stale copy.
+    for parameter in module.parameters():
+        if not parameter.is_contiguous():
+            parameter.data = parameter.data.contiguous()
     _add_first_hook(module, _show_inputs)
     fully_shard(module, **options)
     _hide_inputs_if_root(module)
@@ -124,7 +127,7 @@ def _cast_root_inputs(unit: Any, policy: Any) -> None:
 
 
 def _cast_buffers_once(unit: Any, policy: Any) -> None:
-    """The first forward casts float buffers to their unit's compute dtype."""
+    """The root's first use casts float buffers to their unit's dtype."""
 
     def cast(module: Any, dtype: torch.dtype) -> None:
         dtype = vars(module).get("_buffer_dtype", dtype)
@@ -134,13 +137,22 @@ def _cast_buffers_once(unit: Any, policy: Any) -> None:
         for child in module.children():
             cast(child, dtype)
 
-    def hook(module: Any, args: Any, kwargs: Any) -> None:
-        handle.remove()
+    def cast_again(module: Any, *_: Any) -> None:
         if module._is_outermost:
             cast(module, torch.float32)
 
+    def cast_first(module: Any, *_: Any) -> None:
+        if not module._has_cast_buffers:
+            module._has_cast_buffers = True
+            cast_again(module)
+
     unit._buffer_dtype = (policy and policy.param_dtype) or torch.float32
-    handle = _add_first_hook(unit, hook)
+    unit._has_cast_buffers = False
+    _add_first_hook(unit, cast_first)
+    unit.register_state_dict_pre_hook(cast_first)
+    unit.register_load_state_dict_pre_hook(cast_first)
+    if unit._buffer_dtype != torch.float32:
+        unit.register_state_dict_post_hook(cast_again)
 
 
 def _allow_unfreezing(unit: Any) -> None:
@@ -293,6 +305,8 @@ def clip_sharded_grad_norm_(
 ) -> Any:
     """Clip by the norm over all ranks, also with offloaded or empty shards."""
     grads = [p.grad for p in model.parameters() if p.grad is not None]
+    if not grads:
+        return torch.tensor(0.0)
     mesh = grads[0].device_mesh
     shards = [grad.to_local() for grad in grads if grad.to_local().numel()]
     own = torch.nn.utils.get_total_norm(shards, norm_type).to(mesh.device_type)
@@ -302,6 +316,16 @@ def clip_sharded_grad_norm_(
     for part in shards:
         part.mul_(scale.to(part.device))
     return total
+
+
+def clip_optimizer_grad_norm_(
+    optimizer: Any,
+    max_norm: float,
+    norm_type: float = 2.0,
+) -> Any:
+    groups = optimizer.param_groups
+    parameters = [p for group in groups for p in group["params"]]
+    return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
 
 
 def gather_optimizer_state(model: torch.nn.Module, optimizer: Any) -> Any:
@@ -335,14 +359,25 @@ def load_optimizer_state(
         cure = "use `fs-migrate convert`"
         raise ValueError(f"Optimizer state in the old format: {cure}.")
     _free_gathered(model)
-    # torch fills an empty optimizer by a step, but only if no gradient is set.
-    grads = {p: p.grad for p in model.parameters()}
-    model.zero_grad()
-    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    # torch fills in what to load by a step, which needs parameters that train
+    # and have no gradients.
+    before = {p: (p.grad, p.requires_grad) for p in model.parameters()}
+    for parameter in before:
+        parameter.grad, parameter.requires_grad = None, True
+    optimizer.state.clear()
+    options = StateDictOptions(
+        full_state_dict=True,
+        broadcast_from_rank0=True,
+        strict=False,
+    )
     whole = copy.copy(state_dict) if state else {}
+    saved: list[Any] = [list(state or ())]
     set_optimizer_state_dict(model, optimizer, whole, options=options)
-    for parameter, grad in grads.items():
-        parameter.grad = grad
+    torch.distributed.broadcast_object_list(saved)
+    for name, parameter in model.named_parameters():
+        parameter.grad, parameter.requires_grad = before[parameter]
+        if isinstance(parameter, DTensor) and name not in saved[0]:
+            optimizer.state.pop(parameter, None)  # It has not trained yet.
     # It also gives settings such as `initial_lr` to rank 0 alone.
     groups = [{**group, "params": None} for group in optimizer.param_groups]
     torch.distributed.broadcast_object_list(groups)

@@ -4,6 +4,7 @@ import ast
 import collections
 import dataclasses
 import functools
+import re
 
 from codemods.analysis.changes import NeedOption, Respell
 from codemods.analysis.outcomes import Target
@@ -145,4 +146,4 @@ def place_of(use: Use) -> ast.AST:
 
 def is_in_place(use: Use) -> bool:
     """By torch's own convention, as in `add_`."""
-    return use.action is Action.METHOD and use.name.endswith("_") and not use.name.endswith("__")
+    return is_method(use, "__setitem__") or (use.action is Action.METHOD and bool(re.search("[^_]_$", use.name)))

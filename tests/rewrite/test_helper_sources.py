@@ -52,7 +52,8 @@ def test_a_formatter_leaves_the_code_alone(width, typed):
 
 @pytest.mark.parametrize("helper", ["checkpoint_wrapper", "shard"])
 def test_any_choice_of_optional_parts_is_sound_python_3_8(helper):
-    parts = [name for name in OPTIONAL if (name in SOURCES[-1].read_text()) == (helper == "shard")]
+    source = next(path for path in SOURCES if f"def {helper}(" in path.read_text())
+    parts = [name for name in OPTIONAL if re.search(rf"\b{name}\b(?!=)", source.read_text())]
     for chosen in (each for count in range(len(parts) + 1) for each in itertools.combinations(parts, count)):
         text = helper_text([helper, *(min(OPTIONAL[name]) for name in chosen)])
         ast.parse(text, feature_version=(3, 8))

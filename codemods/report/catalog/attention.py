@@ -231,3 +231,13 @@ OPTIMIZER_BY_NAME = Kind(
     'parser.add_argument("--optimizer")',
     'parser.add_argument("--optimizer", choices=["SGD", "AdamW"])',
 )
+NAMES_OF_KEYS = Kind(
+    "FS466",
+    "names-of-missing-keys",
+    Severity.NOTE,
+    "fairscale put the names of its wrappers into the missing and unexpected keys that a load returns. They now have "
+    "the model's own names.",
+    "Nothing, unless the code looks for `_fpw_module` or `_fsdp_wrapped_module` in them.",
+    '["_fpw_module.head.weight"]',
+    '["head.weight"]',
+)

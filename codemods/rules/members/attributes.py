@@ -12,6 +12,7 @@ from codemods.engine.values import (
     Object,
     Unit,
     bare,
+    only,
 )
 from codemods.report.catalog import held_back
 from codemods.rules.audit import SHARDED_MODULES, Audit, is_method
@@ -75,18 +76,47 @@ def writing(audit: Audit, use: Use) -> bool:
         return False
     if isinstance(use.subject, Unit) and (audit.is_fsdp2 or use.name in _OF_WRAPPERS or use.name.startswith("_")):
         return False
+    if isinstance(use.subject, Object) and modules.is_unit_itself(use.subject) and _may_be_set_on_wrapper(audit, use):
+        return False
     return not any(modules.is_module(bare(value)) or modules.is_parameter(value) for value in use.given(0))
+
+
+def _may_be_set_on_wrapper(audit: Audit, use: Use) -> bool:
+    """What was set on `model.module` never reached the module inside it."""
+    is_unwrapped = any(other.name == "module" for other in audit.uses_of(Role.UNIT))
+    return is_unwrapped and syntax.dotted(getattr(use.node, "value", use.node)) != "self"
 
 
 @claims(*SHARDED_MODULES)
 def walking(audit: Audit, use: Use) -> bool:
     """fairscale's wrappers are among a unit's children, and in their names."""
-    if is_method(use, "__getitem__", "__iter__", "values", "items", "keys", "modules", "get_submodule"):
+    if is_method(use, "__getitem__", "__iter__", "values", "items", "keys", "get_submodule"):
         return True
+    if is_method(use, "modules"):
+        return not only(Unit, modules.tree(use.subject)) or _is_filtered_by_class(use.node)
     if isinstance(use.subject, Unit):
         return False
     is_counted = use.action is Action.PASS and use.name == "len"
     return is_counted or is_method(use, "children", "named_children")
+
+
+def _is_filtered_by_class(call: ast.AST) -> bool:
+    """Wrappers pass attributes on, so a loop would meet those once for each."""
+    loop = syntax.parent(call)
+    tests: list[ast.AST] = []
+    if isinstance(loop, ast.comprehension):
+        tests += loop.ifs[:1]
+    for statement in loop.body if isinstance(loop, ast.For) else ():
+        while isinstance(statement, ast.If) and len(statement.orelse) == 1:
+            tests.append(statement.test)
+            statement = statement.orelse[0]
+        tests.append(statement.test if isinstance(statement, ast.If) and not statement.orelse else statement)
+    firsts = [
+        test.values[0] if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else test for test in tests
+    ]
+    return bool(tests) and all(
+        isinstance(test, ast.Call) and syntax.dotted(test.func) == "isinstance" for test in firsts
+    )
 
 
 @claims(Role.INNER_MODULE)
@@ -119,5 +149,29 @@ EXAMPLES = [
         """,
         "fs_compat FS303",
         "torch",
+    ),
+    Example("set on the inner wrapper", "model = FSDP(mlp())\nmodel.module.scale = 2\nfit(model)", "fs_compat FS303"),
+    Example(
+        "all modules, with the wrappers",
+        "print(len([m.training for m in FSDP(mlp()).modules()]) > 1)",
+        "fs_compat FS303",
+    ),
+    Example(
+        "a property's setter",
+        """
+        class Trainer:
+            @property
+            def weights(self):
+                return self.model.state_dict()
+
+            @weights.setter
+            def weights(self, value):
+                self.model.load_state_dict(value)
+
+        trainer = Trainer()
+        trainer.model = FSDP(mlp())
+        trainer.weights = mlp().state_dict()
+        print(trainer.weights["0.bias"].sum().item())
+        """,
     ),
 ]

@@ -27,7 +27,7 @@ def instance_tests(audit: Audit, use: Use) -> bool:
         differs = asked == Legacy(FSDP)
         if isinstance(use.subject, Unit) and isinstance(module, Object):
             is_about_wrapper = asked in (Legacy(FSDP), Outside(vocabulary.MODULE))
-            differs = not is_about_wrapper and is_instance(module, asked) is not False
+            differs = not is_about_wrapper and is_instance(module, asked) is not False and not _meets_both(use)
         if differs:
             audit.doubt(held_back.MEMBER, use.node, "under `fully_shard`, a unit and its module are one object")
     return True
@@ -53,6 +53,15 @@ def class_names(audit: Audit, use: Use) -> bool:
     return is_same or isinstance(syntax.statement_of(use.node), ast.Raise)
 
 
+def _meets_both(use: Use) -> bool:
+    """A loop over `modules()` went past the wrapper, and then met the module inside it."""
+    loop = use.moment.loops[-1].node if use.moment.loops else None
+    if not isinstance(loop, ast.For | ast.comprehension) or not isinstance(use.node, ast.Call):
+        return False
+    is_over_modules = isinstance(loop.iter, ast.Call) and syntax.last_name(loop.iter.func) == "modules"
+    return is_over_modules and syntax.dotted(use.node.args[0]) == syntax.dotted(loop.target)
+
+
 def _is_unit_or_its_module(audit: Audit, use: Use) -> bool:
     module = use.subject
     return not isinstance(module, Object) or any(unit.module is module for unit in audit.roles.units_of(module, use))
@@ -64,7 +73,8 @@ EXAMPLES = [
         """
         model = FSDP(nn.Sequential(mlp(), nn.Dropout()))
         print(isinstance(model, FSDP), hasattr(model, "clip_grad_norm_"), type(model[1]).__name__)
-        print(sum(isinstance(module, nn.Dropout) for module in model.modules()))
+        print([module.p for module in model.modules() if isinstance(module, nn.Dropout)])
+        print([len(module) for module in model.modules() if isinstance(module, nn.Sequential)])
         """,
     ),
     Example("a unit's own class", "print(isinstance(FSDP(mlp()), nn.Sequential))", "fs_compat FS303", "torch"),

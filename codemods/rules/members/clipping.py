@@ -37,6 +37,7 @@ EXAMPLES = [
         """
         model = FSDP(mlp())
         optimizer = sgd(model.parameters())
+        print(model(batch(0)).sum().item(), float(model.clip_grad_norm_(1.0, 1)))
         model(batch(0)).sum().backward()
         with torch.no_grad():
             model(batch(1))

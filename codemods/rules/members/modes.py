@@ -1,9 +1,11 @@
 """Switching between training and evaluation, and moving to a GPU."""
 
-from codemods.engine import vocabulary
+import ast
+
+from codemods.engine import classes, modules, syntax, vocabulary
 from codemods.engine.roles import Role
 from codemods.engine.run import Use
-from codemods.engine.values import RANK, paths
+from codemods.engine.values import RANK, Object, Unit, bare, paths
 from codemods.report.catalog import attention, held_back
 from codemods.rules.audit import SHARDED_MODULES, Audit, is_method
 from codemods.rules.registry import Example, claims
@@ -11,7 +13,15 @@ from codemods.rules.registry import Example, claims
 
 @claims(*SHARDED_MODULES)
 def modes(audit: Audit, use: Use) -> bool:
-    return is_method(use, "train", "eval")
+    module = bare(use.subject)
+    if not is_method(use, "train", "eval") or not isinstance(module, Object):
+        return False
+    if not audit.is_fsdp2 or not modules.is_unit_itself(module):
+        return True
+    # fairscale's wrapper had a flag of its own, and returned itself whatever the module's `train` did.
+    if isinstance(use.subject, Unit):
+        return not classes.defined(module.cls, "train") or isinstance(syntax.parent(use.node), ast.Expr)
+    return not any(other.name == "training" for other in audit.uses_of(Role.UNIT))
 
 
 @claims(Role.UNIT, Role.HOLDER, Role.EARLY_MODULE)

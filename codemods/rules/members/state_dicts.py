@@ -1,11 +1,13 @@
 """A model's state dict: whole tensors, in a copy. The helpers pass a plain model's through as it is."""
 
+import ast
+
 from codemods.engine import syntax
 from codemods.engine.roles import Role
 from codemods.engine.run import Action, Use
 from codemods.engine.values import Object, Unit
 from codemods.report.catalog import attention, held_back
-from codemods.rules.audit import Audit, is_method, is_root
+from codemods.rules.audit import Audit, is_in_place, is_method, is_root
 from codemods.rules.ranks import one_rank_guard
 from codemods.rules.registry import Example, claims
 
@@ -24,6 +26,11 @@ def saving(audit: Audit, use: Use) -> bool:
     else:
         if not audit.is_fsdp2 and one_rank_guard(audit, use):
             audit.refuse(held_back.MEMBER, use.node, "in FSDP1, every rank must make this call")
+        if any(is_in_place(other) and other.name != "requires_grad_" for other in audit.uses_of(Role.SHARD)):
+            message = (
+                "torch frees the gathered weights here, while fairscale went on using them after its shards changed"
+            )
+            audit.doubt(held_back.PARAMETERS_BY_HAND, use.node, message)
         saved = "its shards as DTensors" if audit.is_fsdp2 else "the whole model"
         audit.note(attention.OLD_SHARD_FILES, use.node, f"each rank now gets {saved}")
         audit.respell(use.node, "$self.state_dict()" if audit.is_fsdp2 else whole)
@@ -37,6 +44,8 @@ def loading(audit: Audit, use: Use) -> bool:
         return False
     if len(use.arguments.positional) > 2 or not use.arguments.named.fields.keys() <= {"state_dict", "strict"}:
         return False
+    if not isinstance(syntax.parent(use.node), ast.Expr):
+        audit.note(attention.NAMES_OF_KEYS, use.node, "this result names keys without fairscale's wrappers")
     if audit.is_fsdp2:
         audit.respell(use.node, "$load_full_state_dict($self, $arguments)")
     elif use.name == "load_local_state_dict":
@@ -91,4 +100,16 @@ EXAMPLES = [
         "torch FS404 FS406",
         "fs_compat FS303 FS406",
     ),
+    Example(
+        "shards that are changed by hand, and saved",
+        """
+        model = FSDP(mlp())
+        for p in model.parameters():
+            p.data.mul_(2)
+        torch.save(model.local_state_dict(), f"private{dist.get_rank()}.pt")
+        save(model)
+        """,
+        "fs_compat FS304",
+    ),
+    Example("the result of a load", "print(len(FSDP(mlp()).load_state_dict(mlp().state_dict())))", "torch FS466"),
 ]

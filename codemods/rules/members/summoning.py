@@ -54,7 +54,7 @@ def _is_unit(module: Value) -> bool:
 
 def _may_write(use: Use) -> bool:
     """Also through a view, which is not followed."""
-    if use.action is Action.WRITE or is_in_place(use) or use.name == "__setitem__":
+    if use.action is Action.WRITE or is_in_place(use):
         return True
     if use.name.startswith(("torch.nn.init.", "torch.distributed.")):
         return True

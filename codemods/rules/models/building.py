@@ -85,6 +85,7 @@ EXAMPLES = [
         net = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)), nn.Linear(8, 8))
         nn.init.normal_(net[1].weight, std=0.2)
         net[1].bias.data.zero_()
+        net[1].weight = nn.Parameter(net[1].weight.data.clone().t())
         net.append(FSDP(mlp()))
         fit(FSDP(net))
         """,

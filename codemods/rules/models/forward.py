@@ -105,4 +105,18 @@ EXAMPLES = [
         "model = FSDP(nn.Sequential(FSDP(mlp()), mlp()))\nfit(model)\nprint(model[0](batch(0)).sum().item())",
         "fs_compat FS303",
     ),
+    Example(
+        "a weight changed through a view",
+        """
+        class Net(nn.Linear):
+            def forward(self, x):
+                table = self.bias.detach()
+                table[0] = 0.5
+                return x * self.weight[0]
+
+        with torch.no_grad():
+            print(FSDP(Net(8, 8))(batch(0)).sum().item())
+        """,
+        "fs_compat FS304",
+    ),
 ]

@@ -14,7 +14,7 @@ from codemods.rules.registry import Example, claims
 
 _CHANGING = (
     *("append", "appendleft", "extend", "insert", "pop", "popleft", "popitem", "remove", "clear", "update", "add"),
-    *("setdefault", "sort", "reverse", "__setitem__"),
+    *("setdefault", "sort", "reverse"),
 )
 
 

@@ -65,7 +65,10 @@ EXAMPLES = [
                 print(self.betas.dtype)
                 return super().forward(x) * self.betas
 
-        fit(FSDP(Net()))
+        model = FSDP(Net())
+        model.load_state_dict(Net().state_dict())
+        print(model.betas.dtype)
+        fit(model)
         """,
     ),
     Example(

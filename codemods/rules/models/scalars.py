@@ -3,6 +3,7 @@
 import ast
 
 from codemods.engine import modules, reaching, syntax
+from codemods.engine.values import paths
 from codemods.report.catalog import held_back
 from codemods.rules.audit import Audit
 from codemods.rules.registry import Example, checks
@@ -19,7 +20,8 @@ def scalars(audit: Audit) -> None:
         call = member.site
         if modules.is_parameter(member) and isinstance(call, ast.Call) and syntax.last_name(call.func) == "Parameter":
             data = syntax.argument(call, 0, "data")
-            if data and _has_dimensions(data, 0) is False:
+            answer = _has_dimensions(data, 0) if data else True
+            if answer is False or (answer is None and data and "torch.tensor()" in paths(audit.run.seen[data])):
                 audit.doubt(held_back.MODEL_SHAPE, call, "torch cannot shard a parameter with no dimensions")
 
 

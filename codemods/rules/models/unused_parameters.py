@@ -2,15 +2,13 @@
 
 import ast
 
-from codemods.engine import classes, modules, syntax
+from codemods.engine import modules, syntax
 from codemods.engine.conditions import FSDP
 from codemods.engine.roles import Role
 from codemods.engine.run import Action
 from codemods.engine.values import (
-    Function,
     Value,
     bare,
-    only,
 )
 from codemods.report.catalog import held_back
 from codemods.rules.audit import Audit
@@ -44,9 +42,10 @@ def _may_skip_any(audit: Audit) -> bool:
     for use in audit.uses_of(Role.UNIT, Role.RUNNING_MODULE, Role.RUNNING_PARAMETER):
         if use.moment.has_gradients and use.action is not Action.READ and use.name != FSDP:
             ran.add(bare(use.subject))
+    functions = {use.moment.frame.node for use in audit.run.uses if use.moment.units and use.name != "__result__"}
+    if not all(_is_one_chain(function) for function in functions if isinstance(function, syntax.Function)):
+        return True
     for module in audit.members:
-        if not all(_is_one_chain(forward.node) for forward in only(Function, classes.defined(module.cls, "forward"))):
-            return True
         is_own_parameter = (
             modules.is_parameter(module) and syntax.last_name(getattr(module.site, "func", module.site)) == "Parameter"
         )
@@ -66,9 +65,18 @@ def _is_one_chain(forward: ast.AST) -> bool:
             return False
         if isinstance(node, ast.Attribute) and (node.attr in _CUTS_GRADIENT or isinstance(node.ctx, ast.Store)):
             return False
+        if isinstance(node, ast.Call) and not syntax.dotted(node.func) and _is_chosen(node.func):
+            return False
         if isinstance(node, ast.For) and not syntax.dotted(node.iter):
             return False
     return True
+
+
+def _is_chosen(callee: ast.expr) -> bool:
+    """As `self.heads[task]` or `getattr(self, task)` is."""
+    return isinstance(callee, ast.Call) or (
+        isinstance(callee, ast.Subscript) and not isinstance(callee.slice, ast.Constant)
+    )
 
 
 EXAMPLES = [
@@ -82,7 +90,20 @@ EXAMPLES = [
 
         model = FSDP(Net(), flatten_parameters=False)
         train(model, sgd(model.parameters()))
-        print([p.grad is None for p in model.parameters()])
+        print(any(p.grad is None for p in model.parameters()))
+        """,
+        "torch",
+        "fs_compat FS306",
+    ),
+    Example(
+        "a head for each task",
+        """
+        class Net(nn.Sequential):
+            def forward(self, x, task=0):
+                return self[task](x)
+
+        model = FSDP(Net(mlp(), mlp()), flatten_parameters=False)
+        train(model, sgd(model.parameters()))
         """,
         "torch",
         "fs_compat FS306",

@@ -21,6 +21,7 @@ from codemods.rules.registry import Example, checks, claims
 from fs_compat._tables.names import Feature
 
 _RENAMED = {"optim": "optimizer_class", "group": "process_group"}
+_FREEZING = ("requires_grad", "requires_grad_")
 _ONLY_IN_OSS = {"broadcast_buffer_size", "broadcast_fp16", "force_broadcast_object"}
 
 
@@ -67,10 +68,18 @@ def _check_parameters(audit: Audit, use: Use) -> None:
     for group in only(Container, audit.run.unpacked(use.given(0, "params"))):
         if group.kind == "dict" and not all(map(_is_list, group.fields.get("params", ()))):
             audit.doubt(held_back.OPTIONS, group.site, "torch would use up an iterator in a group, and train nothing")
-    for move in [*audit.calls_named("to"), *audit.calls_named("cuda")]:
-        is_later = move.time > use.time and not use.moment.loops
-        if is_later and modules.is_module(move.subject) and not set(held).isdisjoint(modules.tree(move.subject)):
-            audit.doubt(held_back.OPTIMIZER_ORDER, move.node, "torch's optimizer does not follow a model that moves")
+    for change in _later_changes(audit, use):
+        if not set(held).isdisjoint(modules.tree(change.subject)):
+            message = "each optimizer follows parameters that are moved, replaced or unfrozen later in its own way"
+            audit.doubt(held_back.OPTIMIZER_ORDER, change.node, message)
+
+
+def _later_changes(audit: Audit, building: Use) -> list[Use]:
+    changes = [use for use in audit.run.uses if use.action in (Action.WRITE, Action.METHOD)]
+    names = {"data", "to", "cuda"}
+    if any(use.name in _FREEZING and use.time < building.time for use in changes):
+        names.update(_FREEZING)
+    return [use for use in changes if use.name in names and use.time > building.time]
 
 
 def _is_list(value: Value) -> bool:
@@ -91,9 +100,22 @@ def members(audit: Audit, use: Use) -> bool:
         is_known = isinstance(syntax.argument(call, 0, "recipient_rank"), ast.Constant | None)  # Not -1, for all.
         if call.keywords:
             audit.changes.append(EditArguments(call, {"recipient_rank": "to"}))
+    elif isinstance(call, ast.Call) and use.name == "clip_grad_norm":
+        is_known = len(call.args) < 3 and not syntax.keyword(call, "filter_params_fn") and _is_under_ddp(audit, use)
+        audit.respell(call, "$clip_optimizer_grad_norm_($self, $arguments)")
     if not is_known:
         audit.refuse(held_back.NO_EQUIVALENT, call, f"{quote(call)} has no equivalent in torch")
     return True
+
+
+def _is_under_ddp(audit: Audit, use: Use) -> bool:
+    """Then every rank has the gradients of which each took its share of the norm."""
+    synced: set[Value] = set()
+    for other in audit.run.uses:
+        if other.action is Action.PASS and other.name == vocabulary.DDP:
+            synced.update(modules.tree(other.subject))
+    parameters = [item.original or item for item in contents(use.subject) if modules.is_parameter(item)]
+    return bool(parameters) and synced.issuperset(parameters)
 
 
 def _training(arguments: str, net: str = "mlp()", moved: str = "net", then: str = "") -> str:
@@ -115,7 +137,12 @@ _RESUMING = """optimizer.consolidate_state_dict(recipient_rank=0)
         train(model, optimizer)
         optimizer.load_state_dict(torch.load("private.pt"))
         train(model, optimizer)"""
+_CLIPPING = """model(batch(0)).sum().backward()
+        print(optimizer.clip_grad_norm(0.1).item())
+        optimizer.step()
+        save(model)"""
 EXAMPLES = [
+    Example("clipped", _training("net.parameters()", then=_CLIPPING)),
     Example("trained and resumed", _training("net.parameters(), optim=torch.optim.Adam, eps=1e-3", then=_RESUMING)),
     Example("an option of its own", _training("net.parameters(), broadcast_fp16=False"), "fs_compat FS302"),
     Example("an optimizer with norms", _training("net.parameters(), torch.optim.Adafactor"), "fs_compat FS304"),
@@ -123,6 +150,6 @@ EXAMPLES = [
     Example("an iterator in a group", _training("[{'params': net.parameters()}]"), "fs_compat FS302"),
     Example("a model that moves", _training("net.parameters()", moved="net.to('cpu')"), "fs_compat FS305"),
     Example(
-        "a member of its own", _training("net.parameters()", then="optimizer.clip_grad_norm(1)"), "fs_compat FS201"
+        "a member of its own", _training("net.parameters()", then="optimizer.refresh_trainable()"), "fs_compat FS201"
     ),
 ]

@@ -169,4 +169,17 @@ EXAMPLES = [
         "fs_compat FS309",
         runs=False,
     ),
+    Example(
+        "resumed with a unit that has not trained yet",
+        """
+        model = FSDP(nn.Sequential(FSDP(mlp()), mlp()))
+        model[0].requires_grad_(False)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3)
+        train(model, optimizer)
+        torch.save(optimizer.state_dict(), f"private{dist.get_rank()}.pt")
+        optimizer.load_state_dict(torch.load(f"private{dist.get_rank()}.pt"))
+        model.requires_grad_(True)
+        train(model, optimizer)
+        """,
+    ),
 ]

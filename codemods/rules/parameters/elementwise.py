@@ -1,11 +1,14 @@
 """Work on each element by itself gives the same however the parameters are cut: moving averages, clamps, scaling."""
 
 import ast
+import re
 
+from codemods.engine import containers, reaching, syntax
 from codemods.engine.roles import Role
 from codemods.engine.run import Action, Use
 from codemods.engine.values import (
     NONE,
+    RANK,
     Shard,
 )
 from codemods.rules.audit import Audit
@@ -30,7 +33,35 @@ def elementwise(audit: Audit, use: Use) -> bool:
     name = use.name.removeprefix("?.").removeprefix("torch._foreach_").removesuffix("_")
     is_arithmetic = use.name == "operator" and not isinstance(getattr(use.node, "op", None), ast.MatMult)
     is_outside_autograd = shard.is_detached or not use.moment.has_gradients
-    return is_outside_autograd and (is_arithmetic or name in _METHODS)
+    if not is_outside_autograd or not (is_arithmetic or name in _METHODS):
+        return False
+    node = use.node
+    operands = list(ast.iter_child_nodes(node))
+    if isinstance(node, ast.Call):
+        operands = [*node.args, *(keyword.value for keyword in node.keywords)]
+    return all(_is_same_on_all_ranks(audit, each, set()) for each in operands)
+
+
+def _is_same_on_all_ranks(audit: Audit, node: ast.AST, met: set[ast.AST]) -> bool:
+    """A factor that each rank takes from its own batch would reach other elements now."""
+    values = audit.run.seen[node]
+    if node in met or containers.holds_shards(audit.run, values):
+        return True
+    met.add(node)
+    if RANK in values:
+        return False
+    parts = list(ast.iter_child_nodes(node))
+    if isinstance(node, ast.Name):
+        parts = [syntax.assigned_value(target) or target for _, target in reaching.bindings_for(node)]
+        parts = [part for part in parts if not isinstance(part, ast.Name) or isinstance(part.ctx, ast.Load)]
+    elif isinstance(node, ast.Call):
+        is_pure = re.fullmatch(r"min|max|float|int|math\.\w+|.*\.get_world_size", syntax.qualified_name(node.func))
+        if not is_pure:
+            return False
+        parts = [*node.args]
+    elif not isinstance(node, ast.BinOp | ast.UnaryOp | ast.IfExp):
+        return True  # A constant, a setting or an argument.
+    return all(_is_same_on_all_ranks(audit, part, met) for part in parts)
 
 
 EXAMPLES = [
@@ -52,6 +83,18 @@ EXAMPLES = [
     Example(
         "a norm of this rank's shards",
         "print([p.data.norm().item() for p in FSDP(mlp()).parameters()])",
+        "fs_compat FS304",
+        "torch",
+    ),
+    Example(
+        "a factor from this rank's batch",
+        """
+        model = FSDP(mlp())
+        count = (batch(0) > 0).sum().item()
+        for p in model.parameters():
+            p.data.div_(count)
+        fit(model)
+        """,
         "fs_compat FS304",
         "torch",
     ),

@@ -25,7 +25,9 @@ def getting(audit: Audit, use: Use) -> bool:
     if not is_method(use, "parameters", "zero_grad", "requires_grad_") or use.arguments is None:
         return False
     if use.name == "parameters" and _is_only_described(syntax.parent(use.node)):
-        return True
+        # In a forward, fairscale showed the compute dtype.
+        is_dtype = syntax.last_name(syntax.parent(syntax.parent(use.node))) == "dtype"
+        return not (is_dtype and use.moment.units and audit.may_be("mixed_precision", True))
     if use.name == "parameters" and use.arguments.everything():
         return False
     # The helper makes a unit answer with its shards at all times.
@@ -53,13 +55,23 @@ def arranging(audit: Audit, use: Use) -> bool:
         return True
     if use.name == "zip" and isinstance(use.node, ast.Call):
         return all(containers.holds_shards(audit.run, audit.run.seen[column]) for column in use.node.args)
-    return use.name in _IN_ANY_ORDER and not (isinstance(use.node, ast.For) and _counts(audit, use.node))
+    return use.name in _IN_ANY_ORDER and not _counts(audit, use.node)
 
 
-def _counts(audit: Audit, loop: ast.For) -> bool:
-    """Whether a round may depend on how many came before it."""
+def _counts(audit: Audit, loop: ast.AST) -> bool:
+    """Whether a loop's result may depend on the number of its rounds, or a round on those before it."""
+    if isinstance(loop, ast.comprehension):
+        loop = syntax.parent(loop)
+        results = audit.run.unpacked(audit.run.seen[loop])
+        is_asked = syntax.dotted(getattr(syntax.parent(loop), "func", loop)) in ("any", "all")
+        if not is_asked and SIZE not in results and not only(Shard, results):
+            return True
+    elif not isinstance(loop, ast.For):
+        return False
     for node in syntax.walk(loop):
-        if isinstance(node, ast.Break | ast.Return):
+        is_group = any("params" in each.fields and each.site is node for each in only(Container, audit.run.seen[node]))
+        is_position = isinstance(node, ast.Call) and syntax.dotted(node.func) in ("next", "len")
+        if is_group or is_position or isinstance(node, ast.Break | ast.Return):
             return True
         target = node.target if isinstance(node, ast.AugAssign) else syntax.assigned_to(node)
         value = node.value if isinstance(node, ast.AugAssign) else node
@@ -111,4 +123,5 @@ EXAMPLES = [
         "fs_compat FS305",
         "torch",
     ),
+    Example("a count of tensors", "print(sum(1 for p in FSDP(mlp()).parameters()))", "fs_compat FS304", "torch"),
 ]
