@@ -48,6 +48,12 @@ def merge_weights(
     return merged
 
 
+def _with_modern_keys(shard: Mapping[str, Any]) -> Mapping[str, Any]:
+    if all(modern_key(key) == key for key in shard):
+        return shard  # It may make its tensors on demand, and a copy would hold them all.
+    return {modern_key(key): value for key, value in shard.items()}
+
+
 class Shards:
     """The ranks' weights, checked against their metadata and against each other.
 
@@ -62,32 +68,33 @@ class Shards:
         labels: Sequence[str] | None = None,
         strict: bool = True,
     ) -> None:
-        self.weights = [{modern_key(key): value for key, value in shard.items()} for shard in weights]
+        self.weights = [_with_modern_keys(shard) for shard in weights]
         self.labels = labels or [f"rank {rank}" for rank in range(len(weights))]
         self.layout = layouts[0]
         self._require_alike(layouts, "has the metadata of another model than")
         self.backings = {b.key: b for b in self.layout.backings if strict or b.key in self.weights[0]}
         for key in self.backings:
             self._check_tensors(key)
-        recorded = [{b.key: b.padding for b in layout.backings} for layout in layouts]
+        distinct = {id(layout): layout for layout in layouts}  # Most ranks share one.
+        paddings = {key: {b.key: b.padding for b in layout.backings} for key, layout in distinct.items()}
+        recorded = [paddings[id(layout)] for layout in layouts]
         self.whole = self._find_whole(recorded)
         self._check_count()
         if len(recorded) == len(weights):
             self._check_padding(recorded)
         self.aliases = self._find_aliases()
 
-    def join(self, backing: Backing, tensors: Sequence[torch.Tensor], rank: int = 0) -> Pieces:
-        """Join one tensor of each rank, laid out like `backing`. If it was never split, take `rank`'s."""
-        if backing.key in self.whole:
-            tensors = [tensors[rank]]
-        return Pieces.chain([Pieces.of(tensor) for tensor in tensors]).cut(0, (backing.numel,))
+    def _join(self, key: str, rank: int) -> Pieces:
+        """Join each rank's shard of a tensor, padding included. If it was never split, take `rank`'s."""
+        if key in self.whole:
+            return Pieces.of(self.weights[rank][key])
+        return Pieces.across(lambda each: self.weights[each][key], len(self.weights))
 
     def parameters(self, rank: int = 0) -> dict[str, Pieces]:
         """Every parameter by its plain name. Tied names share one object."""
         found: dict[str, Pieces] = {}
         for key, backing in self.backings.items():
-            joined = self.join(backing, [shard[key] for shard in self.weights], rank)
-            found.update(zip(backing.names, joined.split(backing.shapes), strict=True))
+            found.update(zip(backing.names, self._join(key, rank).split(backing.shapes), strict=True))
         ties = [tie for unit in self.layout.units for tie in unit.ties if tie[0] in found]
         found.update({alias: found[owner] for owner, alias in ties})
         for alias, key in self.aliases.items():

@@ -1,22 +1,66 @@
 """A tensor that lies in several others, so that it can be cut and written without ever being assembled."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
+
+BLOCK_BYTES = 1 << 20  # small enough to stay in the processor's cache
+
+
+@dataclass(frozen=True)
+class _Deferred:
+    """A run of elements in blocks of one length, each of which is made only when it is read."""
+
+    make_block: Callable[[int], torch.Tensor]
+    block_length: int
+    span: range
+
+    def numel(self) -> int:
+        return len(self.span)
+
+    def __getitem__(self, window: slice) -> "_Deferred":
+        return replace(self, span=self.span[window])
+
+    def blocks(self) -> Iterator[torch.Tensor]:
+        start = self.span.start
+        while start < self.span.stop:
+            index, skipped = divmod(start, self.block_length)
+            yield self.make_block(index).detach().reshape(-1)[skipped : skipped + self.span.stop - start]
+            start += self.block_length - skipped
 
 
 @dataclass(frozen=True, eq=False)
 class Pieces:
-    parts: tuple[torch.Tensor, ...]  # each 1-D
+    parts: tuple[torch.Tensor | _Deferred, ...]  # each 1-D
     shape: tuple[int, ...]
     dtype: torch.dtype
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "Pieces":
+        if tensor.dim() > 1 and not tensor.is_contiguous():  # Flattening it would copy it whole.
+            return Pieces.by_rows(lambda start, stop: tensor[start:stop], tuple(tensor.shape), tensor.dtype)
         flat = tensor if tensor.dim() == 1 and not tensor.requires_grad else tensor.detach().reshape(-1)
         return Pieces((flat,), tuple(tensor.shape), tensor.dtype)
+
+    @staticmethod
+    def by_rows(read: Callable[[int, int], torch.Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> "Pieces":
+        """A tensor whose rows `read(start, stop)` makes, a few at a time."""
+        width = math.prod(shape[1:])
+        step = max(1, BLOCK_BYTES // max(1, width * dtype.itemsize))
+
+        def make_block(index: int) -> torch.Tensor:
+            return read(index * step, min((index + 1) * step, shape[0]))
+
+        return Pieces((_Deferred(make_block, step * width, range(math.prod(shape))),), shape, dtype)
+
+    @staticmethod
+    def across(shard_of: Callable[[int], torch.Tensor], ranks: int) -> "Pieces":
+        """One 1-D tensor of every rank's shard. They are of one size, and none is held."""
+        first = shard_of(0)
+        numel = first.numel() * ranks
+        return Pieces((_Deferred(shard_of, first.numel(), range(numel)),), (numel,), first.dtype)
 
     @staticmethod
     def chain(items: Sequence["Pieces"]) -> "Pieces":
@@ -51,9 +95,35 @@ class Pieces:
             start += items[-1].numel
         return items
 
+    def blocks(self) -> Iterator[torch.Tensor]:
+        """The elements in order, as 1-D tensors."""
+        for part in self.parts:
+            if isinstance(part, _Deferred):
+                yield from part.blocks()
+            else:
+                yield part
+
     def assemble(self) -> torch.Tensor:
         """A new tensor with storage of its own."""
-        return torch.cat(self.parts).view(self.shape) if self.parts else torch.empty(self.shape, dtype=self.dtype)
+        blocks = list(self.blocks())
+        return torch.cat(blocks).view(self.shape) if blocks else torch.empty(self.shape, dtype=self.dtype)
+
+    def rows(self, start: int, stop: int) -> torch.Tensor:
+        """A view where they lie together, and otherwise a copy."""
+        shape = (stop - start, *self.shape[1:])
+        blocks = list(self.cut(start * math.prod(shape[1:]), shape).blocks())
+        return (blocks[0] if len(blocks) == 1 else torch.cat(blocks)).reshape(shape)
+
+    def equals(self, other: "Pieces") -> bool:
+        """Bit for bit."""
+        if (self.shape, self.dtype) != (other.shape, other.dtype):
+            return False
+        step = BLOCK_BYTES // self.dtype.itemsize
+        for start in range(0, self.numel, step):
+            shape = (min(step, self.numel - start),)
+            if not same_bits(self.cut(start, shape).assemble(), other.cut(start, shape).assemble()):
+                return False
+        return True
 
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:

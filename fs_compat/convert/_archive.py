@@ -12,19 +12,18 @@ from typing import IO, Any
 
 import torch
 
-from fs_compat._shards.pieces import Pieces
+from fs_compat._shards.pieces import BLOCK_BYTES, Pieces
 from fs_compat._torch.checkpoint_files import storage_class, tensor_recipe
 from fs_compat.convert._models import as_pieces
 
 Advance = Callable[[int], None]
-_BLOCK = 1 << 20  # still in the processor's cache after the checksum
 _ALIGNMENT = 64  # of each record, so that `torch.load(mmap=True)` gives aligned tensors
 _HEADER = 30 + 4 + 20  # of a record: its fixed part, the start of the padding field, and the zip64 field
 
 
 def write_bytes(tensor: Pieces, file: IO[bytes], advance: Advance) -> None:
-    for part in tensor.parts:
-        for block in part.split(_BLOCK // part.element_size()):
+    for part in tensor.blocks():
+        for block in part.split(BLOCK_BYTES // part.element_size()):
             block = block.resolve_conj().contiguous()
             if block.nbytes:
                 file.write(memoryview((ctypes.c_char * block.nbytes).from_address(block.data_ptr())))

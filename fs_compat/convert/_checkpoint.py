@@ -1,5 +1,6 @@
 """Read a checkpoint's files into models, optimizers and the user's other entries."""
 
+import gc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,6 +15,7 @@ from fs_compat.convert import _entries, _infer, _names, _paths
 from fs_compat.convert._load import load_file
 from fs_compat.convert._models import Model, NoMetadataError, closeness, fit, is_state_dict, read_model
 from fs_compat.convert._optimizer import Optimizer, UnnamedError, is_elementwise, is_optimizer, read_optimizer
+from fs_compat.convert._packed import packed
 from fs_compat.convert._report import ConvertError, some
 from fs_compat.convert._tree import ABSENT, KeyPath, children, find, get, replaced, same_value, show
 from fs_compat.convert._unpickle import MadePlain
@@ -68,9 +70,7 @@ def read_checkpoint(sources: _paths.Source | Sequence[_paths.Source], options: R
     if not 0 <= (options.keep_rank or 0) < len(checkpoint.files):
         raise ConvertError(f"there is no rank {options.keep_rank} among {len(checkpoint.files)} files")
     _names.refuse_mixed(checkpoint.files, len(checkpoint.files))
-    for file in checkpoint.files:
-        checkpoint.trees.append(load_file(file, options.trust_pickle, checkpoint.made_plain))
-        _share_metadata(checkpoint.trees[0], checkpoint.trees[-1])
+    checkpoint.trees = _load_ranks(checkpoint.files, options.trust_pickle, checkpoint.made_plain)
     if options.optimizer_files is not None:
         _add_optimizer_files(checkpoint, options)
     _settle_order(checkpoint)
@@ -91,21 +91,35 @@ def read_checkpoint(sources: _paths.Source | Sequence[_paths.Source], options: R
     return checkpoint
 
 
-def _share_metadata(first: Any, latest: Any) -> None:
+def _load_ranks(files: Sequence[Path], trust_pickle: bool, made_plain: MadePlain) -> list[Any]:
+    trees = [load_file(files[0], trust_pickle, made_plain)]
+    forms: list[dict[Any, Any]] = []
+    for file in files[1:]:
+        tree = _share_metadata(trees[-1], load_file(file, trust_pickle, made_plain))
+        # A trusted pickle may make tensors that do not lie in its file.
+        trees.append(tree if trust_pickle else packed(tree, forms))
+        gc.collect(1)  # torch.load leaves every storage in a cycle.
+    return trees
+
+
+def _share_metadata(previous: Any, tree: Any) -> Any:
     """Each rank describes every parameter, and hundreds of copies of that would fill memory."""
-    for path in find(latest, is_metadata):
-        known, units = (get(tree, (*path, "param_metadata")) for tree in (first, latest))
-        if isinstance(known, list) and isinstance(units, list):
+    for path in list(find(tree, is_metadata)):
+        known, units = (get(each, (*path, "param_metadata")) for each in (previous, tree))
+        if repr(get(previous, path)) == repr(get(tree, path)):
+            tree = replaced(tree, {path: get(previous, path)})
+        elif isinstance(known, list) and isinstance(units, list):
             for index, (unit, own) in enumerate(zip(known, units, strict=False)):
                 if repr(unit) == repr(own):
                     units[index] = unit
+    return tree
 
 
 def _add_optimizer_files(checkpoint: Checkpoint, options: ReadOptions) -> None:
     files = _paths.find_files(options.optimizer_files or (), checkpoint.notes)
     checkpoint.other_files += files
     _names.refuse_mixed([*checkpoint.files, *files], max(len(checkpoint.files), len(files)))
-    saved = [load_file(file, options.trust_pickle, checkpoint.made_plain) for file in files]
+    saved = _load_ranks(files, options.trust_pickle, checkpoint.made_plain)
     if not (paths := list(find(saved[0], is_optimizer))):
         raise ConvertError(f"{files[0]} holds no optimizer state")
     if len(files) != len(checkpoint.files) and "param_id_map" not in get(saved[0], paths[0]):
@@ -150,11 +164,15 @@ def _named(checkpoint: Checkpoint, key: str, found: Sequence[KeyPath], what: str
 
 
 def _read_layouts(checkpoint: Checkpoint, options: ReadOptions) -> dict[KeyPath | None, list[Layout]]:
+    parsed: dict[int, Layout] = {}  # Most ranks share one object.
+
     def parse(label: object, metadata: Any) -> Layout:
         try:
-            return parse_metadata(metadata)
+            if id(metadata) not in parsed:
+                parsed[id(metadata)] = parse_metadata(metadata)
         except ShardError as error:
             raise ConvertError(f"{label}: {error}") from error
+        return parsed[id(metadata)]
 
     paths = checkpoint.metadata_paths = list(find(checkpoint.trees[0], is_metadata))
     if options.metadata is not None:

@@ -2,9 +2,10 @@
 
 import json
 import math
+import shutil
 import struct
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,9 +30,14 @@ _DCP_FILE = "__0_0.distcp"
 
 @dataclass(frozen=True)
 class Output:
-    tensors: list[Pieces]
+    tensor_count: int
+    tensor_bytes: int
     write: Callable[[Path, Advance], None]
     names: Collection[str] = ()  # of the files in it, if it is a folder
+
+
+def _totals(tensors: Collection[Pieces]) -> tuple[int, int]:
+    return len(tensors), sum(tensor.nbytes for tensor in tensors)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -45,18 +51,26 @@ def plan_pt(value: Any) -> Output:
         with path.open("wb") as file:
             archive.write(file, advance)
 
-    return Output(archive.tensors, write)
+    return Output(*_totals(archive.tensors), write)
 
 
-def plan_folder(values: Iterable[tuple[str, Any]]) -> Output:
-    files = {name: plan_pt(value) for name, value in values}
+def plan_folder(contents: Callable[[], Iterable[tuple[str, Any]]], copies: Sequence[Path] = ()) -> Output:
+    """`contents()` gives each file's name and value. It is asked again for writing, so that only one is ever held."""
+    names, count, size = [file.name for file in copies], 0, 0
+    for name, value in contents():
+        planned = plan_pt(value)
+        names.append(name)
+        count += planned.tensor_count
+        size += planned.tensor_bytes
 
     def write(path: Path, advance: Advance) -> None:
         path.mkdir()
-        for name, file in files.items():
-            file.write(path / name, advance)
+        for name, value in contents():
+            plan_pt(value).write(path / name, advance)
+        for file in copies:
+            shutil.copyfile(file, path / file.name)
 
-    return Output([tensor for file in files.values() for tensor in file.tensors], write, list(files))
+    return Output(count, size, write, names)
 
 
 def plan_safetensors(tensors: Mapping[str, Pieces], texts: Mapping[str, str]) -> Output:
@@ -81,7 +95,7 @@ def plan_safetensors(tensors: Mapping[str, Pieces], texts: Mapping[str, str]) ->
             for name in names:
                 write_bytes(tensors[name], file, advance)
 
-    return Output(list(tensors.values()), write)
+    return Output(*_totals(tensors.values()), write)
 
 
 def plan_dcp(tree: Mapping[str, Any]) -> Output:
@@ -127,7 +141,7 @@ def plan_dcp(tree: Mapping[str, Any]) -> Output:
                 results += [WriteResult(index, length, dcp_location(_DCP_FILE, start, length)) for index in indexes]
         FileSystemWriter(path).finish(dcp.Metadata(described, planner_data=nesting), [results])
 
-    return Output(list(tensors), write, [_DCP_FILE, ".metadata"])
+    return Output(*_totals(tensors), write, [_DCP_FILE, ".metadata"])
 
 
 def _rows(tensor: Pieces) -> list[tuple[torch.Size, Pieces]]:

@@ -168,7 +168,7 @@ def _finish(state: Mapping[str, Any], saved: Mapping[str, Any], reorder: bool = 
     result = {}
     for name in sorted(state, key=place) if reorder else state:
         value = result[name] = as_pieces(state[name])
-        if isinstance(value, Pieces) and len(value.parts) == 1:
+        if isinstance(value, Pieces) and len(value.parts) == 1 and isinstance(value.parts[0], torch.Tensor):
             result[name] = tied.setdefault((value.parts[0].data_ptr(), value.shape, value.dtype), value)
     return with_module_versions(result, versions)
 

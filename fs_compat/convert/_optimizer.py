@@ -1,7 +1,8 @@
 """Turn both of fairscale's kinds of optimizer state into torch's: whole tensors, keyed by parameter name."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -198,7 +199,8 @@ def _merge(
     for saved, slots in zip(dicts[0]["param_groups"], groups, strict=True):
         for position, slot in zip(saved["params"], slots, strict=True):
             backing = slot.backing
-            entries = [each["state"].get(position, {}) for each in ([dicts[keep_rank]] if slot.is_whole else dicts)]
+            holders = [dicts[keep_rank]] if slot.is_whole else dicts
+            entries = [each["state"].get(position, {}) for each in holders]
             for label, entry in zip(labels[1:], entries[1:], strict=False):
                 if entry.keys() != entries[0].keys() or not same_value(entry.get("step"), entries[0].get("step")):
                     raise ConvertError(
@@ -206,14 +208,19 @@ def _merge(
                         f"{float(entry.get('step', 0)):.0f}, not {float(entries[0].get('step', 0)):.0f}"
                     )
             for key in entries[0]:
-                values = _split(key, [entry[key] for entry in entries], backing, is_inferred)
+                values = _split(key, partial(_state_of, holders, position, key), len(holders), backing, is_inferred)
                 for name, value in zip(backing.names, values, strict=True):
                     state.setdefault(name, {})[key] = value
     return state
 
 
-def _split(key: str, values: Sequence[Any], backing: Backing, is_inferred: bool) -> Sequence[Any]:
+def _state_of(dicts: Sequence[Any], position: Any, key: str, rank: int) -> Any:
+    return dicts[rank]["state"][position][key]
+
+
+def _split(key: str, value_of: Callable[[int], Any], ranks: int, backing: Backing, is_inferred: bool) -> Sequence[Any]:
     """One value for each of the backing's names, from one of each rank."""
+    values = [value_of(rank) for rank in range(ranks)]
     if backing.shapes == ((),) and key != "step" and isinstance(values[0], torch.Tensor):
         values = [value.reshape(-1) for value in values]
     if not is_elementwise(values[0]):
@@ -223,7 +230,7 @@ def _split(key: str, values: Sequence[Any], backing: Backing, is_inferred: bool)
     chunk = chunk_size(backing.numel, len(values))
     if not all(is_elementwise(v) and v.numel() == chunk and v.dtype == values[0].dtype for v in values):
         raise UnnamedError(f"its {key!r} does not have one value for each element of {backing.key!r}")
-    joined = Pieces.chain([Pieces.of(value) for value in values])
+    joined = Pieces.across(value_of, ranks)
     if is_inferred and backing.is_flat and len(values) > 1:
         # A small buffer that was taken for a parameter could hide in the padding. Then the zeros begin elsewhere.
         tail = joined.cut(backing.numel - 1, (joined.numel - backing.numel + 1,)).assemble()
@@ -262,4 +269,5 @@ def _read_gathered(
 
 def _split_gathered(key: str, value: Any, backing: Backing) -> Any:
     is_of_each_rank = isinstance(value, list) and value and all(isinstance(item, torch.Tensor) for item in value)
-    return _split(key, value if is_of_each_rank else [value], backing, is_inferred=False)[0]
+    values = value if is_of_each_rank else [value]
+    return _split(key, values.__getitem__, len(values), backing, is_inferred=False)[0]

@@ -66,7 +66,7 @@ def _refuse_other_files(output: Output, target: Path) -> None:
 
 def write_output(output: Output, target: Path, progress: Callable[[int, int], None] | None) -> int:
     """Return the number of bytes written."""
-    done, total = 0, sum(tensor.nbytes for tensor in output.tensors)
+    done, total = 0, output.tensor_bytes
 
     def advance(count: int) -> None:
         nonlocal done

@@ -57,12 +57,12 @@ def run(
     report = _describe(checkpoint, options, model_only)
     if ranks is not None and options.keep_rank is None and any(model.unlike_experts for model in checkpoint.models):
         raise ConvertError(f"{report.problems[0]}; --ranks would then give that one's experts to every rank")
-    return replace(report, tensors_written=len(output.tensors), bytes_written=write_output(output, target, progress))
+    return replace(report, tensors_written=output.tensor_count, bytes_written=write_output(output, target, progress))
 
 
 def _plan(checkpoint: Checkpoint, format: str, ranks: int | None, model_only: bool) -> _formats.Output:
     if ranks is not None:
-        return _formats.plan_folder(reshard(checkpoint, ranks))
+        return _formats.plan_folder(lambda: reshard(checkpoint, ranks))
     if format == "safetensors":
         return _plan_safetensors(checkpoint)
     tree = _only_model(checkpoint, {}).state if model_only else _merged_tree(checkpoint)

@@ -66,7 +66,7 @@ def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
 
 def same_value(first: Any, second: Any) -> bool:
     """False only where two ranks' entries are seen to differ: objects of other classes count as equal."""
-    if type(first) is not type(second):
+    if type(first) is not type(second) and not (isinstance(first, Mapping) and isinstance(second, Mapping)):
         return False
     if isinstance(first, torch.Tensor):
         return first.layout != torch.strided or same_bits(first, second)
