@@ -18,6 +18,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -50,33 +52,47 @@ def cpu_seconds() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def run_job(job: str, folder: Path) -> None:
-    library = importlib.import_module("fairscale.nn" if job == "fairscale" else "fs_compat.convert")
-    print(private_bytes("self"), flush=True)
-    if job == "dcp":
-        importlib.import_module("torch.distributed.checkpoint")
-    start = cpu_seconds()
-    if job == "fairscale":
-        files = [torch.load(folder / f"in/rank{rank}.pt") for rank in range(RANKS)]
-        weights, metadata = ([file[key] for file in files] for key in ("weights", "meta"))
-        torch.save(library.FullyShardedDataParallel.consolidate_shard_weights(weights, metadata), folder / JOBS[job])
-    else:
-        library.convert(folder / "in", folder / JOBS[job])
-    print(json.dumps(cpu_seconds() - start), flush=True)
+@contextmanager
+def timed(memory_before: int | None = None) -> Iterator[None]:
+    """In the child process: tell `measure_process` what the block cost."""
+    print(memory_before or private_bytes("self"), flush=True)
+    cpu, wall = cpu_seconds(), time.perf_counter()
+    yield
+    print(json.dumps([cpu_seconds() - cpu, time.perf_counter() - wall]), flush=True)
 
 
-def measure(job: str, folder: Path) -> tuple[float, int]:
-    """CPU seconds, and the private bytes added."""
-    with subprocess.Popen([sys.executable, __file__, "--job", job, str(folder)], stdout=subprocess.PIPE) as child:
+def measure_process(arguments: list[str]) -> tuple[float, float, int]:
+    """CPU seconds, seconds, and the private bytes added."""
+    with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE) as child:
         assert child.stdout is not None
         before = peak = int(child.stdout.readline())
         while child.poll() is None:
             peak = max(peak, private_bytes(child.pid))
             time.sleep(0.002)
-        seconds = json.loads(child.stdout.readline())
+        cpu, wall = json.loads(child.stdout.readline())
+    return cpu, wall, peak - before
+
+
+def run_job(job: str, folder: Path) -> None:
+    library = importlib.import_module("fairscale.nn" if job == "fairscale" else "fs_compat.convert")
+    memory_before = private_bytes("self")
+    if job == "dcp":
+        importlib.import_module("torch.distributed.checkpoint")
+    with timed(memory_before):
+        if job == "fairscale":
+            files = [torch.load(folder / f"in/rank{rank}.pt") for rank in range(RANKS)]
+            weights, metadata = ([file[key] for file in files] for key in ("weights", "meta"))
+            merged = library.FullyShardedDataParallel.consolidate_shard_weights(weights, metadata)
+            torch.save(merged, folder / JOBS[job])
+        else:
+            library.convert(folder / "in", folder / JOBS[job])
+
+
+def measure(job: str, folder: Path) -> tuple[float, int]:
+    seconds, _, memory = measure_process([__file__, "--job", job, str(folder)])
     output = folder / JOBS[job]
     shutil.rmtree(output) if output.is_dir() else output.unlink()
-    return seconds, peak - before
+    return seconds, memory
 
 
 def main() -> None:

@@ -21,6 +21,8 @@ _EXAMPLES = """examples:
   fs-migrate convert 'run/rank*.pt' -o model.safetensors
   fs-migrate convert run/ -o merged/               a torch.distributed.checkpoint folder
   fs-migrate convert run/ -o run16/ --ranks 16     fairscale's files for 16 ranks
+  fs-migrate convert llama-13b/ -o one/ --model-parallel 1
+  fs-migrate convert run/ -o merged.pt --model my.module:build
 
 Exit status: 0 done, 1 done but with a problem, such as training state that is left out, 2 error."""
 
@@ -28,7 +30,7 @@ Exit status: 0 done, 1 done but with a problem, such as training state that is l
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="fs-migrate convert",
-        description="Merge or reshard the checkpoints that fairscale's FSDP wrote. Inputs are never changed.",
+        description="Merge or reshard fairscale's FSDP and model-parallel checkpoints. Inputs are never changed.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -37,9 +39,16 @@ def _parser() -> argparse.ArgumentParser:
     add("-o", "--output", metavar="OUT", help="NAME.pt, NAME.safetensors or a folder; without it, only describe")
     add("--format", choices=["pt", "safetensors", "dcp"], help="where the name of OUT does not say")
     add("--ranks", type=int, metavar="N", help="write fairscale's per-rank files for N ranks into the folder OUT")
+    add("--model-parallel", type=int, metavar="N", help="write N model-parallel parts into the folder OUT")
     add("--model-only", action="store_true", help="write the bare state dict, with no dict around it")
     add("--force", action="store_true", help="replace OUT; in a folder, only files of the names that are written")
     add = parser.add_argument_group("reading").add_argument
+    add(
+        "--model",
+        metavar="FACTORY",
+        help="package.module:factory or file.py:factory, whose layers tell how tensors were cut and wrapped. "
+        "This runs that code",
+    )
     add("--weights-key", metavar="KEY", help="where the weights are in your dict, such as state.model")
     add("--metadata-key", metavar="KEY", help="where local_metadata_dict() is in your dict")
     add("--metadata", metavar="FILE", help="a saved local_metadata_dict(), for shards that have none")

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from fs_compat._shards.metadata import (
-    Backing,
     Layout,
     ShardError,
     chunk_size,

@@ -1,4 +1,4 @@
-"""Open the checkpoints that fairscale left behind, with no GPU, process group, fairscale or model code."""
+"""Open the checkpoints that fairscale left behind, with no GPU, process group or fairscale."""
 
 import os
 import warnings
@@ -8,6 +8,7 @@ from typing import Literal
 
 from fs_compat._messages import CompatibilityWarning
 from fs_compat.convert._checkpoint import ReadOptions
+from fs_compat.convert._factory import Factory
 from fs_compat.convert._report import ConvertError, Report
 from fs_compat.convert._run import run
 
@@ -22,6 +23,8 @@ def convert(
     *,
     format: Literal["pt", "safetensors", "dcp"] | None = None,
     ranks: int | None = None,
+    model_parallel: int | None = None,
+    model: Factory | None = None,
     model_only: bool = False,
     force: bool = False,
     weights_key: str | None = None,
@@ -37,6 +40,7 @@ def convert(
 
     The options are those of `fs-migrate convert`, in docs/checkpoints.md. `progress` is called with the bytes
     written so far and in all. Training state that the output lacks is in `Report.problems`, and is warned of.
+    `model` is a function that builds the model, or its name as "package.module:factory". That code is run.
     """
     options = ReadOptions(
         weights_key=weights_key,
@@ -46,10 +50,19 @@ def convert(
         param_order=param_order,
         keep_rank=keep_rank,
         trust_pickle=trust_pickle,
+        model=model,
     )
     target = None if output is None else Path(output)
     report = run(
-        shards, target, options, format=format, ranks=ranks, model_only=model_only, force=force, progress=progress
+        shards,
+        target,
+        options,
+        format=format,
+        ranks=ranks,
+        model_parallel=model_parallel,
+        model_only=model_only,
+        force=force,
+        progress=progress,
     )
     if target is not None:
         for problem in report.problems:

@@ -1,6 +1,7 @@
 """Read a checkpoint's files into models, optimizers and the user's other entries."""
 
 import gc
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,6 +13,7 @@ import torch
 
 from fs_compat._shards.metadata import Layout, ShardError, is_metadata, parse_metadata
 from fs_compat.convert import _entries, _infer, _names, _paths
+from fs_compat.convert._factory import Factory
 from fs_compat.convert._load import load_file
 from fs_compat.convert._models import Model, NoMetadataError, closeness, fit, is_state_dict, read_model
 from fs_compat.convert._optimizer import Optimizer, UnnamedError, is_elementwise, is_optimizer, read_optimizer
@@ -32,6 +34,7 @@ class ReadOptions:
     param_order: Sequence[str] | None = None
     keep_rank: int | None = None
     trust_pickle: bool = False
+    model: Factory | None = None
 
 
 @dataclass
@@ -64,9 +67,9 @@ class Checkpoint:
         return {str(key): value for key, value in children(rest)}
 
 
-def read_checkpoint(sources: _paths.Source | Sequence[_paths.Source], options: ReadOptions) -> Checkpoint:
-    checkpoint = Checkpoint()
-    checkpoint.files = _paths.find_files(sources, checkpoint.notes)
+def read_checkpoint(files: Sequence[Path], options: ReadOptions, layout: Layout | None) -> Checkpoint:
+    """`files` are the ranks of one model-parallel part. `layout` is that of the user's code, if they lack their own."""
+    checkpoint = Checkpoint(list(files))
     if not 0 <= (options.keep_rank or 0) < len(checkpoint.files):
         raise ConvertError(f"there is no rank {options.keep_rank} among {len(checkpoint.files)} files")
     _names.refuse_mixed(checkpoint.files, len(checkpoint.files))
@@ -75,19 +78,21 @@ def read_checkpoint(sources: _paths.Source | Sequence[_paths.Source], options: R
         _add_optimizer_files(checkpoint, options)
     _settle_order(checkpoint)
     try:
-        _read_models(checkpoint, options)
+        _read_models(checkpoint, options, layout)
     except ShardError as error:
         skipped = _paths.gaps(checkpoint.files)
         hint = f"The numbering skips {some(skipped)}" if skipped else f"Read: {some(checkpoint.labels, 8)}"
+        if layout and not checkpoint.metadata_paths:
+            hint += ". --model must build the model at the size, and with the wrapping and flattening, of training"
         raise ConvertError(f"{error}. {hint}") from error
     skipped_paths = {*(model.path for model in checkpoint.models), *checkpoint.metadata_paths}
     steps_agree = _entries.refuse_mixed(checkpoint.trees, checkpoint.files, skipped_paths)
     _read_optimizers(checkpoint, options)
     if not steps_agree:
         _doubt_steps(checkpoint)
-    checkpoint.other_parts = _other_parts(checkpoint, options)
     _leave_out_bare_shards(checkpoint)
-    _note_entries(checkpoint)
+    entries = [checkpoint.others(rank) for rank, tree in enumerate(checkpoint.trees) if isinstance(tree, Mapping)]
+    note_entries(checkpoint, entries, "rank")
     return checkpoint
 
 
@@ -191,8 +196,11 @@ def _read_layouts(checkpoint: Checkpoint, options: ReadOptions) -> dict[KeyPath 
     return layouts
 
 
-def _read_models(checkpoint: Checkpoint, options: ReadOptions) -> None:
+def _read_models(checkpoint: Checkpoint, options: ReadOptions, layout: Layout | None) -> None:
     tree, layouts = checkpoint.trees[0], _read_layouts(checkpoint, options)
+    describer = "the metadata"
+    if layout and not layouts:
+        layouts[None], describer = [layout], "the wrapping of --model"
 
     def best_layout(path: KeyPath) -> tuple[KeyPath | None, list[Layout]]:
         scores = {at: (fit(get(tree, path), each[0]), closeness(path, at or ())) for at, each in layouts.items()}
@@ -211,8 +219,8 @@ def _read_models(checkpoint: Checkpoint, options: ReadOptions) -> None:
         raise ConvertError(f"{checkpoint.files[0]} has no state dict: it {holds}. Name it with --weights-key")
     described = {path: best_layout(path) for path in dict.fromkeys([*chosen, *found])}
     if layouts and not any(described[path][1] for path in chosen) and options.weights_key is None:
-        raise ConvertError(f"{checkpoint.files[0]}: the metadata does not describe the weights; it is another model's")
-    largest = max(chosen, key=lambda path: (bool(described[path][1]), _elements(get(tree, path))))
+        raise ConvertError(f"{checkpoint.files[0]}: {describer} does not describe the weights; it is another model's")
+    largest = max(chosen, key=lambda path: (bool(described[path][1]), count_elements(get(tree, path))))
     for path, (metadata_path, each) in described.items():
         if path not in chosen:
             if each:
@@ -230,7 +238,7 @@ def _read_models(checkpoint: Checkpoint, options: ReadOptions) -> None:
             checkpoint.models.append(model)
 
 
-def _elements(weights: Mapping[str, Any]) -> int:
+def count_elements(weights: Mapping[str, Any]) -> int:
     return sum(value.numel() for value in weights.values() if isinstance(value, torch.Tensor))
 
 
@@ -243,9 +251,14 @@ def main_models(checkpoint: Checkpoint) -> list[Model]:
     return [model for model in checkpoint.models if _was_wrapped(model)] or checkpoint.models
 
 
+def largest_model(checkpoint: Checkpoint) -> Model:
+    return max(main_models(checkpoint), key=lambda model: count_elements(model.saved))
+
+
 def count_parameters(model: Model) -> int:
-    backings = model.layout.backings if model.layout else _infer.unflattened_backings(model.saved)
-    return sum(backing.numel for backing in backings)
+    if model.layout:
+        return sum(backing.numel for backing in model.layout.backings)
+    return sum(math.prod(model.state[backing.key].shape) for backing in _infer.unflattened_backings(model.saved))
 
 
 def _doubt_steps(checkpoint: Checkpoint) -> None:
@@ -258,7 +271,7 @@ def _doubt_steps(checkpoint: Checkpoint) -> None:
         )
 
 
-def _other_parts(checkpoint: Checkpoint, options: ReadOptions) -> list[Path]:
+def other_parts(checkpoint: Checkpoint, options: ReadOptions) -> list[Path]:
     file, model = checkpoint.files[0], main_models(checkpoint)[0]
     if parts := [part for part in _names.other_parts(file) if not any(map(part.samefile, checkpoint.files))]:
         return parts
@@ -327,17 +340,19 @@ def _read_optimizers(checkpoint: Checkpoint, options: ReadOptions) -> None:
             )
 
 
-def _note_entries(checkpoint: Checkpoint) -> None:
-    entries = [checkpoint.others(rank) for rank, tree in enumerate(checkpoint.trees) if isinstance(tree, Mapping)]
+def note_entries(checkpoint: Checkpoint, entries: Sequence[Mapping[str, Any]], owner: str) -> None:
+    """`entries` are the user's own, from each rank or each part."""
     unlike = [
         key
         for key, value in (entries[0] if entries else {}).items()
         if key not in RANK_KEYS and not all(same_value(value, other.get(key, value)) for other in entries[1:])
     ]
     if unlike:
-        checkpoint.entry_notes.append(f"these entries differ between ranks, and rank 0's are kept: {some(unlike)}")
+        checkpoint.entry_notes.append(
+            f"these entries differ between {owner}s, and {owner} 0's are kept: {some(unlike)}"
+        )
     if extra := dict.fromkeys(key for other in entries[1:] for key in other if key not in entries[0]):
-        checkpoint.entry_notes.append(f"these entries are left out, since rank 0 lacks them: {some(extra)}")
+        checkpoint.entry_notes.append(f"these entries are left out, since {owner} 0 lacks them: {some(extra)}")
     if origins := checkpoint.made_plain.origins:
         checkpoint.entry_notes.append(
             f"objects of {some(sorted(origins))} are kept as plain data, since making them would run code. "

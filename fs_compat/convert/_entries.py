@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from fs_compat.convert._optimizer import is_optimizer
-from fs_compat.convert._report import ConvertError
-from fs_compat.convert._tree import KeyPath, children, show
+from fs_compat.convert._report import ConvertError, some
+from fs_compat.convert._tree import KeyPath, children, replaced, show
 
 _STEP = re.compile(
     r"_?((global|total|train|training|current|cur|last|completed|optimizer|optim|num|n)_?)*"
@@ -18,6 +18,8 @@ _STEP = re.compile(
     re.IGNORECASE,
 )
 _MODEL_PART = re.compile(r"(mp|tp|pp|((tensor|pipeline)_)?model_parallel|(tensor|pipeline)_parallel)_rank|model_part")
+_TENSOR_PART = re.compile(r"(mp|tp|(tensor_)?model_parallel|tensor_parallel)_rank|model_part")
+_PART_COUNT = re.compile(r"(mp|tp|(tensor_)?model_parallel|tensor_parallel)_(world_)?size")
 # Under such a key, each rank rightly has counts of its own.
 _OWN_TO_A_RANK = re.compile(
     r"(?<!meta)data|loader|sampler|iterator|stream|rng|random|env|best|local|rank", re.IGNORECASE
@@ -25,12 +27,20 @@ _OWN_TO_A_RANK = re.compile(
 _NO_COINCIDENCE = 1000  # elements
 
 
-def refuse_mixed(trees: Sequence[Any], files: Sequence[Path], skipped: Collection[KeyPath]) -> bool:
-    """Return whether the files hold a count of steps, which then agrees."""
+def refuse_mixed(
+    trees: Sequence[Any], files: Sequence[Path], skipped: Collection[KeyPath], are_parts: bool = False
+) -> bool:
+    """Return whether the files, which are ranks or else model-parallel parts, hold a count of steps. It then agrees."""
     counts = [dict(_counts(tree, (), skipped)) for tree in trees]
     shared = [path for path in counts[0] if all(path in own for own in counts)]
     for path in shared:
         values = [own[path] for own in counts]
+        if are_parts and _TENSOR_PART.fullmatch(path[-1]) and len(set(values)) > 1:
+            if values != list(range(len(files))):
+                raise ConvertError(
+                    f"{some(files, 8)} are not parts in order: their {show(path)!r} is {some(values, 8)}"
+                )
+            continue
         usual = values.index(max(values, key=values.count))
         for rank, value in enumerate(values):
             if value != values[usual]:
@@ -42,6 +52,17 @@ def refuse_mixed(trees: Sequence[Any], files: Sequence[Path], skipped: Collectio
     return any(_STEP.fullmatch(path[-1]) for path in shared)
 
 
+def renumbered(trees: Sequence[Any], skipped: Collection[KeyPath], index: int, count: int) -> Any:
+    """The first part's tree, with the entries that say which part it is, and of how many, set for a new part."""
+    changes = {}
+    for path, value in _counts(trees[0], (), skipped):
+        if _TENSOR_PART.fullmatch(path[-1]) and value == 0:
+            changes[path] = index
+        elif _PART_COUNT.fullmatch(path[-1]) and value == len(trees):
+            changes[path] = count
+    return replaced(trees[0], changes)
+
+
 def _counts(tree: Any, path: KeyPath, skipped: Collection[KeyPath]) -> Iterator[tuple[KeyPath, int]]:
     if path in skipped:
         return
@@ -49,7 +70,8 @@ def _counts(tree: Any, path: KeyPath, skipped: Collection[KeyPath]) -> Iterator[
         if key == "state" and is_optimizer(tree):  # That is checked as it is merged.
             continue
         name = key if isinstance(key, str) else ""
-        if (_STEP.fullmatch(name) or _MODEL_PART.fullmatch(name)) and (count := _whole_number(value)) is not None:
+        is_count = _STEP.fullmatch(name) or _MODEL_PART.fullmatch(name) or _PART_COUNT.fullmatch(name)
+        if is_count and (count := _whole_number(value)) is not None:
             yield (*path, key), count
         elif not _OWN_TO_A_RANK.search(name):
             yield from _counts(value, (*path, key), skipped)

@@ -21,13 +21,14 @@ TORCH_SHARDS = (
 )
 
 
-def load_file(path: Path, trust_pickle: bool, made_plain: MadePlain) -> Any:
+def load_file(path: Path, trust_pickle: bool, made_plain: MadePlain, check_sums: bool = True) -> Any:
     unpickler = pickle.Unpickler if trust_pickle else DataUnpickler
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*TypedStorage is deprecated")
             if _is_archive(path):
-                _check_sums(path)
+                if check_sums:
+                    _check_sums(path)
                 module = SimpleNamespace(__name__="pickle", Unpickler=unpickler)
                 loaded = torch.load(str(path), "cpu", module, weights_only=False, mmap=True)
             else:

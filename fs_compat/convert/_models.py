@@ -16,8 +16,8 @@ from fs_compat.convert._tree import KeyPath, same_value, show
 
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 RECIPE = (
-    "Build the model in one process, wrapped as it was, save model.local_metadata_dict() with torch.save, and pass "
-    "that file as --metadata: see 'Files with no metadata' in docs/checkpoints.md"
+    "Pass --model package.module:factory, which returns the outermost FSDP unit, wrapped as it was in training, or "
+    "pass a saved local_metadata_dict() as --metadata: see 'Files with no metadata' in docs/checkpoints.md"
 )
 
 
@@ -132,7 +132,8 @@ def _read_whole(
         odd = next(rank for rank, weights in copies.items() if not same_value(first[own[0]], weights.get(own[0])))
         raise ConvertError(
             f"{where} holds whole tensors, and {labels[odd]} holds other values for {some(own, 2)}. These are "
-            "different checkpoints or model-parallel parts, not FSDP shards: convert each file alone"
+            "not FSDP shards. Convert different checkpoints one by one. Model-parallel parts need Llama's own "
+            "params.json beside them, or --model package.module:factory, to say how their tensors were cut"
         )
     kept = copies.get(keep_rank, first)
     state = {clean_key(key): value for key, value in kept.items()}

@@ -7,13 +7,15 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fs_compat.convert._report import ConvertError
+from fs_compat.convert._report import ConvertError, some
 
 # Each is matched against the words before a number, which `_numbers` joins with spaces.
 _STEP = re.compile(r"((step|iter|iteration|epoch|update)s?|\b(ep|it))$")
 _MODEL_PART = re.compile(r"\b(mp|tp|pp|model ?part|(model|tensor|pipeline) ?parallel)( ?rank)?$")
+_TENSOR_PART = re.compile(r"\b(mp|tp|model ?part|(model|tensor) ?parallel)( ?rank)?$")
 _ANY_PART = re.compile(r"\b(part|consolidated)$")
 _RANK = re.compile(r"(rank|shard)$")
+_SHARD_IN_NAME = re.compile(r"[-_.]?(dp[-_]?)?(rank|shard)[-_]?[0-9]+([-_]of[-_][0-9]+)?")
 _OWN_TO_A_RANK = re.compile(r"(rank|shard|node|host|gpu|pid|seed|loss|acc)$")
 
 
@@ -25,29 +27,89 @@ class _Number(NamedTuple):
 
 def refuse_mixed(files: Sequence[Path], ranks: int) -> None:
     """Shards of different steps or parts have the same sizes, so their names may be all that tells them apart."""
-    columns = _columns(files)
-    varying = {key: values for key, values in columns.items() if len(set(values)) > 1}
-    names_ranks = any(_RANK.search(label) for label, _, _ in columns)
+    refuse_other_steps(files, ranks)
+    if numbers := _part_numbers(files, _MODEL_PART):
+        raise ConvertError(
+            f"{_odd_one(files, numbers)} is of another model-parallel part than {files[0]}, by its name, and not "
+            "another rank of the same part. Convert each part's files separately"
+        )
+
+
+def refuse_other_steps(files: Sequence[Path], ranks: int) -> None:
+    varying = _varying(files)
     for (label, place, _), values in varying.items():
-        if place:
-            continue
-        odd = next(file for file, value in zip(files, values, strict=True) if value != values[0])
         is_the_rank = len(varying) == 1 and set(values) == set(range(ranks))  # as in "last_step_0.pt"
-        if _STEP.search(label) and not is_the_rank:
+        if _STEP.search(label) and not place and not is_the_rank:
+            odd = _odd_one(files, values)
             raise ConvertError(f"{odd} is from another step than {files[0]}, by its name. Name one step's files")
-        if _MODEL_PART.search(label) or (names_ranks and _ANY_PART.search(label)):
+
+
+def by_part(files: Sequence[Path]) -> list[list[Path]]:
+    """Each model-parallel part's files, or nothing unless the names leave no doubt that there are several parts."""
+    numbers = _part_numbers(files, _TENSOR_PART)
+    if not numbers:
+        return []
+    refuse_other_steps(files, len(files))
+    groups: dict[int, list[Path]] = defaultdict(list)
+    for number, file in zip(numbers, files, strict=True):
+        groups[number].append(file)
+    fullest = max(groups.values(), key=len)
+    for number in range(len(groups)):
+        if number not in groups:
+            raise ConvertError(f"model-parallel part {number} is missing: there is no {part_name(files, number)}")
+        if len(groups[number]) < len(fullest):
             raise ConvertError(
-                f"{odd} is of another model-parallel part than {files[0]}, by its name, and not another rank of the "
-                "same part. Convert each part's files separately"
+                f"a shard is missing or foreign: model-parallel part {number} has only {some(groups[number], 8)}, "
+                f"but that of {fullest[0]} has {len(fullest)} files"
             )
+    return [groups[number] for number in range(len(groups))]
+
+
+def names_a_part(file: Path) -> bool:
+    return _part_in_name(file) is not None
+
+
+def part_name(files: Sequence[Path], index: int, shard: int | None = None) -> str:
+    """What a part's file is called, in the style of `files`."""
+    ending = "" if shard is None else f"-shard{shard}"
+    if (found := _part_in_name(files[0])) is None:
+        return f"model_part-{index}{ending}{files[0].suffix}"
+    before, after = found.string[: found.start(2)], found.string[found.end(2) :]
+    before, after = _SHARD_IN_NAME.sub("", Path(f"{before}0").name[:-1]), _SHARD_IN_NAME.sub("", after)
+    name = Path(f"{before.lstrip('-_')}{index:0{len(found[2]) if found[2][0] == '0' else 1}}{after}")
+    return f"{name.stem}{ending}{name.suffix}"
+
+
+def _part_in_name(file: Path) -> re.Match[str] | None:
+    for label, place, found in _numbers(file):
+        is_in_name = found.start(2) >= len(found.string) - len(file.name)
+        if is_in_name and not place and (_TENSOR_PART.search(label) or _ANY_PART.search(label)):
+            return found
+    return None
+
+
+def _part_numbers(files: Sequence[Path], kind: re.Pattern[str]) -> list[int]:
+    names_ranks = any(_RANK.search(label) for label, _, _ in _columns(files))
+    for (label, place, _), values in _varying(files).items():
+        if not place and (kind.search(label) or (names_ranks and _ANY_PART.search(label))):
+            return values
+    return []
+
+
+def _varying(files: Sequence[Path]) -> dict[tuple[str, int, int], list[int]]:
+    return {key: values for key, values in _columns(files).items() if len(set(values)) > 1}
+
+
+def _odd_one(files: Sequence[Path], values: Sequence[int]) -> Path:
+    return next(file for file, value in zip(files, values, strict=True) if value != values[0])
 
 
 def unexplained_difference(files: Sequence[Path]) -> Path | None:
     """A file whose name differs from the first's in a number that may be a step, besides its rank."""
-    varying = {key: values for key, values in _columns(files).items() if len(set(values)) > 1}
+    varying = _varying(files)
     for (label, _, _), values in varying.items():
         if len(varying) > 1 and not _counts_from_zero(values) and not _OWN_TO_A_RANK.search(label):
-            return next(file for file, value in zip(files, values, strict=True) if value != values[0])
+            return _odd_one(files, values)
     return None
 
 

@@ -22,7 +22,7 @@ _AMBIGUOUS = (
 _NO_FIT = "its sizes do not fit the model's parameters in their order. If it had another order, pass --param-order"
 _NEEDS_METADATA = (
     "a full state dict does not say which of its tensors were this optimizer's parameters. Give every rank's file, and "
-    "pass --metadata: see 'Files with no metadata' in docs/checkpoints.md"
+    "pass --model or --metadata: see 'Files with no metadata' in docs/checkpoints.md"
 )
 
 
@@ -44,15 +44,29 @@ class Optimizer:
     saved: Mapping[str, Any]  # rank 0's dict, as it was
     groups: list[list[Slot]]
     state: dict[str, dict[str, Any]]  # by parameter name, with Pieces for what has the parameter's shape
+    keeps_keys: bool = False  # It was never sharded, so it goes back to the same optimizer.
+    model_order: Sequence[str] = ()  # If given, each group lists its names in this order.
 
     @property
     def was_gathered(self) -> bool:
         return "param_id_map" in self.saved
 
-    def by_name(self) -> dict[str, Any]:
-        groups = []
+    def merged(self) -> dict[str, Any]:
+        return self._by_saved_key() if self.keeps_keys else self._by_name()
+
+    def _by_saved_key(self) -> dict[str, Any]:
+        state = {}
         for saved, slots in zip(self.saved["param_groups"], self.groups, strict=True):
-            groups.append({**saved, "params": [name for slot in slots for name in slot.backing.names]})
+            for key, slot in zip(saved["params"], slots, strict=True):
+                if slot.backing.key in self.state:
+                    state[key] = self.state[slot.backing.key]
+        return {**self.saved, "state": state}
+
+    def _by_name(self) -> dict[str, Any]:
+        groups, places = [], {name: place for place, name in enumerate(self.model_order)}
+        for saved, slots in zip(self.saved["param_groups"], self.groups, strict=True):
+            names = [name for slot in slots for name in slot.backing.names]
+            groups.append({**saved, "params": sorted(names, key=lambda name: places.get(name, 0))})
             if "param_names" in saved:
                 groups[-1]["param_names"] = list(groups[-1]["params"])
         state = {name: {key: _today(key, value) for key, value in entry.items()} for name, entry in self.state.items()}

@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO
 
@@ -24,13 +24,16 @@ _FORMATS = {
 _SCRATCH = ".fs-migrate-"
 
 
-def choose_format(target: Path, asked: str | None, ranks: int | None) -> str:
-    if ranks is not None:
-        if ranks < 1:
-            raise ConvertError(f"--ranks must be at least 1, not {ranks}")
+def choose_format(target: Path, asked: str | None, ranks: int | None, parts: int | None) -> str:
+    for option, count in (("--ranks", ranks), ("--model-parallel", parts)):
+        if count is None:
+            continue
+        if count < 1:
+            raise ConvertError(f"{option} must be at least 1, not {count}")
         if asked or _FORMATS.get(target.suffix.lower()) in ("pt", "safetensors"):
-            raise ConvertError("--ranks writes a folder of fairscale's files: name a folder, and give no --format")
-        return "shards"
+            raise ConvertError(f"{option} writes a folder of fairscale's files: name a folder, and give no --format")
+    if ranks or parts:
+        return "folder"
     if (chosen := asked or _FORMATS.get(target.suffix.lower())) not in _FORMATS.values():
         raise ConvertError(
             f"cannot write {asked or target.suffix!r}. End the name in .pt or .safetensors, give no ending for a "
@@ -39,7 +42,7 @@ def choose_format(target: Path, asked: str | None, ranks: int | None) -> str:
     return str(chosen)
 
 
-def check_target(output: Output, target: Path, inputs: Sequence[Path], force: bool) -> None:
+def check_target(output: Output, target: Path, inputs: Iterable[Path], force: bool) -> None:
     if not os.path.lexists(target):
         return
     for file in inputs:

@@ -8,25 +8,37 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
+
+from fs_compat._torch.weightless import weightless
 
 
 class BuildError(ValueError):
     """The model cannot be found or built."""
 
 
-def build_on_meta(source: str) -> nn.Module:
-    """`source` is `package.module:factory`, `file.py:factory`, or a Hugging Face model's name or folder."""
-    is_factory = ":" in source and not Path(source).exists()
-    factory = _find_factory(source) if is_factory else _hugging_face_factory(source)
+def name_of(source: str | Callable[[], object]) -> str:
+    return source if isinstance(source, str) else getattr(source, "__name__", "the factory")
+
+
+def build_on_meta(source: str | Callable[[], object]) -> nn.Module:
+    """`source` is a function, `package.module:factory`, `file.py:factory`, or a Hugging Face model's name or folder."""
+    if isinstance(source, nn.Module):
+        raise BuildError("give the function that builds the model, not the model itself")
+    if callable(source):
+        factory = source
+    elif ":" in source and not Path(source).exists():
+        factory = _find_factory(source)
+    else:
+        factory = _hugging_face_factory(source)
+    source = name_of(source)
     try:
-        with torch.device("meta"):
+        with weightless():
             model = factory()
     except (Exception, SystemExit) as error:
         raise BuildError(
-            f"{source} failed: {_describe(error)}. It is called with no arguments on the meta device, where tensors "
-            "have no values, so it must not load weights or move the model"
+            f"{source} failed: {_describe(error)}. It is called with no arguments, and its parameters and large "
+            "tensors are on the meta device, so it must not read their values"
         ) from error
     if not isinstance(model, nn.Module):
         raise BuildError(f"{source} returned a {type(model).__name__}, not an nn.Module")

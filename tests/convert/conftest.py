@@ -3,7 +3,7 @@ import copy
 import pytest
 
 from codemods.cli import main
-from tests.convert.saving import trained
+from tests.convert.saving import contents, trained
 
 
 @pytest.fixture(scope="session")
@@ -29,5 +29,17 @@ def command(capsys):
     def run(*arguments):
         status = main(["convert", *map(str, arguments)])
         return status, "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def refused(command, tmp_path):
+    def run(*arguments):
+        before = contents(tmp_path)
+        status, text = command(*arguments, *([] if "-o" in arguments else ["-o", tmp_path / "out.pt"]))
+        assert (status, text.count("\n")) == (2, 1) and "could not be converted" not in text, text
+        assert contents(tmp_path) == before
+        return text
 
     return run

@@ -98,6 +98,11 @@ def save_all(values, folder, name="rank{}.pt", **options):
     return folder
 
 
+def edit(path, change):
+    change(saved := torch.load(path))
+    torch.save(saved, path)
+
+
 def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 

@@ -13,27 +13,10 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType, fully_shard
 
 from fs_compat.convert import ConvertError, convert
-from tests.convert.saving import Network, contents, save_all, save_rank, sharded, trained
+from tests.convert.saving import Network, contents, edit, save_all, save_rank, sharded, trained
 from tests.support.equality import assert_same
-from tests.support.libraries import on_fairscale, on_fs_compat
+from tests.support.libraries import Library, on_fairscale, on_fs_compat
 from tests.support.ranks import on_ranks
-
-
-@pytest.fixture
-def refused(command, tmp_path):
-    def run(*arguments):
-        before = contents(tmp_path)
-        status, text = command(*arguments, *([] if "-o" in arguments else ["-o", tmp_path / "out.pt"]))
-        assert (status, text.count("\n")) == (2, 1) and "could not be converted" not in text, text
-        assert contents(tmp_path) == before
-        return text
-
-    return run
-
-
-def edit(path, change):
-    change(saved := torch.load(path))
-    torch.save(saved, path)
 
 
 def deflate(path):
@@ -178,6 +161,11 @@ def test_the_recipe_for_files_with_no_metadata(flatten, on_library, refused, tmp
     on_library(lambda lib: torch.save(sharded(lib, flatten_parameters=flatten).local_metadata_dict(), metadata), 1)
     convert(folder, tmp_path / "merged.pt", metadata=metadata)
     assert_same(torch.load(tmp_path / "merged.pt"), expected)
+    lib = Library(on_library.__name__.removeprefix("on_"))
+    convert(folder, tmp_path / "built.pt", model=lambda: sharded(lib, flatten_parameters=flatten))
+    assert_same(torch.load(tmp_path / "built.pt"), expected)
+    with pytest.raises(ConvertError, match="--model"):
+        convert(folder, model=lambda: lib.FSDP(Network(), flatten_parameters=True))
     save_all([file["weights"] for file in reversed(files)], folder)
     assert "out of order" in refused(folder, "--metadata", metadata)
 

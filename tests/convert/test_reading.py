@@ -4,6 +4,7 @@ import argparse
 import collections
 import dataclasses
 import enum
+import gc
 import os
 import pathlib
 
@@ -206,3 +207,20 @@ def test_describing_writes_nothing(saved, command, tmp_path):
     assert (rows["ranks"], rows["units"], rows["dtypes"]) == ("3", "3", "float32")
     assert rows["parameters"] == str(sum(parameter.numel() for parameter in Network().parameters()))
     assert rows["size"] == f"{sum(path.stat().st_size for path in (tmp_path / 'in').iterdir()):,} bytes"
+
+
+def test_the_tensors_that_are_held_do_not_grow_with_the_ranks(saved, tmp_path):
+    def held(folder):
+        counts = []
+
+        def count_once(*_):
+            if not counts:
+                gc.collect()
+                counts.append(sum(type(each) is torch.Tensor for each in gc.get_objects()))
+
+        convert(folder, tmp_path / "out.pt", force=True, progress=count_once)
+        return counts[0]
+
+    convert(save_all(saved, tmp_path / "few"), tmp_path / "many", ranks=19)
+    # One keeps each rank's weights mapped, and one its optimizer.
+    assert held(tmp_path / "many") - held(tmp_path / "few") <= 2 * (19 - 3)

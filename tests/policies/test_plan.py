@@ -2,11 +2,14 @@ import math
 import re
 import sys
 
+import numpy
 import pytest
 import torch
+from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from codemods.cli import main
+from fs_compat.plan.building import BuildError, build_on_meta
 from fs_compat.plan.costs import Setup, make_plan
 from fs_compat.policies import any_of, apply_policy, by_class, by_name, by_size
 from tests.policies.models import Hybrid, Language
@@ -117,6 +120,44 @@ def test_bad_input(plan, arguments, message, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     status, text = plan(*arguments, "--ranks", 2)
     assert status == 2 and message in text and text.count("\n") == 1
+
+
+class Habits(nn.Module):
+    """What real constructors do."""
+
+    def __init__(self, width):
+        super().__init__()
+        rates = [x.item() for x in torch.linspace(0, 0.3, 4)]
+        sizes = torch.tensor([2, 3]).cumsum(0).tolist()
+        self.blocks = nn.Sequential(*(nn.Dropout(rate) for rate in rates), nn.Linear(*sizes))
+        grid = torch.stack(torch.meshgrid(torch.arange(3), torch.arange(3), indexing="ij")).flatten(1)
+        self.register_buffer("index", grid.unique())
+        self.table = nn.Parameter(torch.zeros(int(grid.max()) + 1, width))
+        nn.init.trunc_normal_(self.table, std=0.02)
+        self.table.data[0].copy_(torch.from_numpy(numpy.arange(7.0))[3])
+        self.table.data[self.index > 1] *= torch.ones(1)
+        self.square = nn.Parameter(torch.Tensor(width, width))
+        nn.init.xavier_normal_(self.square)
+        self.gain = self.same_gain = nn.Parameter(torch.ones(5, device="cpu"))
+        self.gain.data = torch.rand(5)
+        self.stem = nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 4, 3))
+        self.head = nn.LazyLinear(2)
+        self.head(self.stem(torch.zeros(1, 3, 8, 8)).flatten(1))
+        self.register_buffer("cache", torch.zeros(width, width).cpu())
+        self.blocks.to("cpu", torch.float64)
+
+
+def test_real_constructors_are_built_with_no_memory_for_weights():
+    def described(model):
+        tensors = {name: (tensor.shape, tensor.dtype) for name, tensor in model.state_dict().items()}
+        return tensors, repr(model), len(list(model.parameters()))
+
+    assert described(build_on_meta(lambda: Habits(6))) == described(Habits(6))
+    model = build_on_meta(lambda: Habits(10**6).cuda().to(torch.device("cuda:1")))
+    assert all(tensor.is_meta for tensor in [*model.parameters(), model.cache])
+    with pytest.raises(BuildError, match="must not read their values"):
+        build_on_meta(lambda: nn.Linear(2, 2).bias.sum().item())
+    assert not nn.Linear(2, 2).weight.is_meta
 
 
 def test_a_factory_in_a_script_is_built_without_running_the_script(plan, tmp_path):

@@ -1,0 +1,78 @@
+"""Run a model's constructor with no memory for its weights, and no GPU or other ranks.
+
+On the meta device alone, a constructor cannot read any value, and many do: `[x.item() for x in torch.linspace(...)]`.
+So parameters and large tensors go to the meta device, while small tensors stay real.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fs_compat._torch.support import private
+
+_MOST_REAL_ELEMENTS = 1 << 18
+_META = torch.device("meta")
+
+
+class _LargeOnMeta(TorchDispatchMode):
+    """At this level even `torch.Tensor(rows, columns)` is seen, which ignores the default device."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        if not tensors and "device" in kwargs:
+            hollow = func(*args, **{**kwargs, "device": _META})
+            if hollow.numel() > _MOST_REAL_ELEMENTS:
+                return hollow
+        if len({tensor.is_meta for tensor in tensors}) == 2:
+            with contextlib.suppress(RuntimeError):  # A real mask can index a meta tensor, and a meta mask cannot.
+                if func is torch.ops.aten.index.Tensor:
+                    return func(*args, **kwargs)
+            args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(_META), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+class _NoMoves(TorchFunctionMode):
+    """Tensors stay where they are: there may be no GPU, and nothing can leave the meta device."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func in (torch.Tensor.cuda, torch.Tensor.cpu, torch.Tensor.pin_memory):
+            return args[0]
+        if func is torch.Tensor.to:
+            copy = kwargs.pop("copy", False)
+            device, dtype, *_ = torch._C._nn._parse_to(*args[1:], **kwargs)
+            return args[0].to(_META if device == _META else None, dtype, copy=copy)
+        if func == vars(torch._C.TensorBase)["data"].__set__ and args[0].is_meta:
+            return func(args[0], args[1].to(_META))
+        if kwargs.get("device") not in (None, "meta", _META):
+            kwargs["device"] = "cpu"
+        return func(*args, **kwargs)
+
+
+def _hollow_out(_module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
+    """In place, since the constructor may hold the parameter, and tie it to another module."""
+    if not parameter.is_meta:
+        hollow = torch.Tensor._make_subclass(type(parameter), parameter.data.to(_META), parameter.requires_grad)
+        vars(hollow).update(vars(parameter))
+        torch.utils.swap_tensors(parameter, hollow)
+
+
+@contextlib.contextmanager
+def weightless() -> Iterator[None]:
+    hook = nn.modules.module.register_module_parameter_registration_hook(_hollow_out)
+    with hook, _NoMoves(), _LargeOnMeta():  # type: ignore[no-untyped-call]
+        yield
+
+
+def start_lone_process_group() -> None:
+    """A world of one rank, whose collectives do nothing and which opens no socket."""
+    store = private("torch.testing._internal.distributed.fake_pg", "FakeStore")()
+    dist.init_process_group("fake", store=store, rank=0, world_size=1)

@@ -1,0 +1,202 @@
+"""A checkpoint's model-parallel parts, and any one part of another number of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fs_compat._shards.metadata import Backing, Layout, Unit
+from fs_compat._shards.pieces import Pieces
+from fs_compat.convert import _agreement, _entries
+from fs_compat.convert._blueprint import Blueprint, Cut
+from fs_compat.convert._checkpoint import Checkpoint, count_parameters, largest_model, note_entries
+from fs_compat.convert._cutting import Share, cut_model, cut_optimizer
+from fs_compat.convert._models import Model
+from fs_compat.convert._optimizer import Optimizer, UnnamedError, is_optimizer, read_optimizer
+from fs_compat.convert._report import ConvertError, some
+from fs_compat.convert._tree import ABSENT, KeyPath, children, find, get, replaced, same_value, show
+
+
+@dataclass
+class Parts:
+    """Checked against each other. What is said of them all, or left out, is kept with the first."""
+
+    checkpoints: list[Checkpoint]
+    blueprint: Blueprint
+    cuts: dict[KeyPath, dict[str, Cut]] = field(default_factory=dict)  # for each model and optimizer that is cut
+
+    @property
+    def labels(self) -> list[str]:
+        return [checkpoint.labels[0] for checkpoint in self.checkpoints]
+
+    @property
+    def trees(self) -> list[Any]:
+        return [checkpoint.trees[0] for checkpoint in self.checkpoints]
+
+    @property
+    def files(self) -> list[Path]:
+        return [file for checkpoint in self.checkpoints for file in checkpoint.files]
+
+    @property
+    def inputs(self) -> set[Path]:
+        return {*self.files, *(file for checkpoint in self.checkpoints for file in checkpoint.other_files)}
+
+    def take(self, share: Share) -> Checkpoint:
+        """A part, as if it had been read from files."""
+        if share.count == len(self.checkpoints) == 1:
+            return self.checkpoints[0]
+        first = self.checkpoints[0]
+        models = []
+        for model in first.models:
+            if model.path in self.cuts:
+                records = self.blueprint.records if share.count == 1 else {}
+                model = cut_model(_models_at(self, model.path), self.cuts[model.path], share, records)
+            models.append(model)
+        optimizers = []
+        for optimizer in first.optimizers:
+            if optimizer.path in self.cuts:
+                optimizer = cut_optimizer(_optimizers_at(self, optimizer.path), self.cuts[optimizer.path], share)
+            optimizers.append(optimizer)
+        tree = _entries.renumbered(self.trees, self.cuts, share.index, share.count)
+        return replace(first, trees=[tree, *first.trees[1:]], models=models, optimizers=optimizers)
+
+
+def match_parts(
+    checkpoints: list[Checkpoint], blueprint: Blueprint, new_count: int, order: Sequence[str] | None
+) -> Parts:
+    """`order` is that of the optimizer's parameters."""
+    parts, first = Parts(checkpoints, blueprint), checkpoints[0]
+    main = largest_model(first)
+    for model in first.models:
+        if model is main or model.layout or model.state.keys() & blueprint.cuts.keys():
+            _match_model(parts, model.path, new_count)
+    _entries.refuse_mixed(parts.trees, [checkpoint.files[0] for checkpoint in checkpoints], parts.cuts, are_parts=True)
+    for checkpoint in checkpoints[1:]:
+        first.left_out.update(checkpoint.left_out)
+        first.problems += checkpoint.problems
+    for path in find(first.trees[0], is_optimizer):
+        if main.layout is None:  # A reason that assumed shards does not hold.
+            first.left_out.pop(path, None)
+        if path not in first.left_out:
+            try:
+                _match_optimizer(parts, path, main.path, order)
+            except UnnamedError as error:
+                first.left_out[path] = str(error)
+    first.optimizers = [optimizer for optimizer in first.optimizers if optimizer.path not in first.left_out]
+    _leave_out_other_cut_tensors(parts, main)
+    note_entries(first, [dict(children(tree)) for tree in _other_entries(parts)], "part")
+    if new_count != len(checkpoints):
+        first.notes += blueprint.notes
+    return parts
+
+
+def _models_at(parts: Parts, path: KeyPath) -> list[Model]:
+    models = []
+    for checkpoint in parts.checkpoints:
+        found = [model for model in checkpoint.models if model.path == path]
+        if not found:
+            raise ConvertError(
+                f"{checkpoint.labels[0]} has no weights at {show(path)!r}, as {parts.labels[0]} has: it is another "
+                "checkpoint"
+            )
+        models += found
+    return models
+
+
+def _optimizers_at(parts: Parts, path: KeyPath) -> list[Optimizer]:
+    return [each for checkpoint in parts.checkpoints for each in checkpoint.optimizers if each.path == path]
+
+
+def _match_model(parts: Parts, path: KeyPath, new_count: int) -> None:
+    models, blueprint = _models_at(parts, path), parts.blueprint
+    for model, label in zip(models, parts.labels, strict=True):
+        if model.unlike_experts:
+            raise ConvertError(
+                f"the ranks of {label} each have their own {some(model.unlike_experts)}. Experts cannot be merged or "
+                "split as model-parallel parts. Convert each part's files alone, with --keep-rank"
+            )
+    cuts = parts.cuts[path] = _agreement.agreed_cuts([model.state for model in models], parts.labels, blueprint)
+    if new_count == len(models):
+        return
+    unknown = _agreement.unknown_tensors(models[0].state, cuts, blueprint)
+    if unknown and (len(models) == 1 or not cuts):
+        raise ConvertError(f"nothing says whether or how {some(map(repr, unknown), 3)} is cut. {blueprint.advice}")
+    if not cuts and new_count > 1:
+        raise ConvertError(f"{blueprint.source} has no model-parallel layers, so there is nothing to split")
+    if unknown:
+        parts.checkpoints[0].notes.append(f"these are the same in every part, and are kept whole: {some(unknown)}")
+    _agreement.check_new_count(cuts, new_count)
+
+
+def _match_optimizer(parts: Parts, path: KeyPath, main: KeyPath, order: Sequence[str] | None) -> None:
+    for checkpoint, model in zip(parts.checkpoints, _models_at(parts, main), strict=True):
+        if not any(optimizer.path == path for optimizer in checkpoint.optimizers):
+            checkpoint.optimizers.append(_read_plain_optimizer(checkpoint, path, model, parts.blueprint, order))
+    first, *others = _optimizers_at(parts, path)
+    cuts, names = parts.cuts[main], list(_models_at(parts, main)[0].state)
+    if strangers := first.state.keys() - set(names):
+        raise UnnamedError(f"it is another model's, and nothing says how its {some(sorted(strangers), 2)} is cut")
+    for other, label in zip(others, parts.labels[1:], strict=True):
+        if other.state.keys() != first.state.keys():
+            raise UnnamedError(f"it has state for other parameters in {label} than in {parts.labels[0]}")
+        for name, entry in first.state.items():
+            theirs = other.state[name]
+            if entry.keys() != theirs.keys() or not same_value(entry.get("step"), theirs.get("step")):
+                raise ConvertError(
+                    f"{label} is from another checkpoint than {parts.labels[0]}, by its optimizer's step"
+                )
+            for key, value in entry.items():
+                is_cut = name in cuts and isinstance(value, Pieces)
+                if not is_cut and not _agreement.same(value, theirs[key]):
+                    raise UnnamedError(f"each model-parallel part has its own {key!r} for {name!r}")
+    parts.cuts[path] = cuts
+    first.model_order = names  # The new parts are not sharded, and `optimizer.load_state_dict` goes by position.
+
+
+def _read_plain_optimizer(
+    checkpoint: Checkpoint, path: KeyPath, model: Model, blueprint: Blueprint, order: Sequence[str] | None
+) -> Optimizer:
+    """One that FSDP never sharded, so that it holds whole tensors of its part."""
+    saved = get(checkpoint.trees[0], path)
+    if not is_optimizer(saved):
+        raise UnnamedError(f"{checkpoint.labels[0]} lacks its share")
+    backings: dict[Pieces, Backing] = {}
+    for name, tensor in model.state.items():
+        if name in blueprint.parameters:
+            backings.setdefault(tensor, Backing(name, (name,), (tensor.shape,)))
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    if all(isinstance(key, str) for key in keys):
+        order = keys
+    described = replace(model, layout=Layout((Unit("", tuple(backings.values())),)), shards=None)
+    optimizer = read_optimizer(path, [saved], [described], checkpoint.labels[:1], 0, order)
+    optimizer.keeps_keys = True
+    return optimizer
+
+
+def _other_entries(parts: Parts) -> list[Any]:
+    first = parts.checkpoints[0]
+    taken = [*parts.cuts, *first.left_out, *first.metadata_paths]
+    return [replaced(tree, {path: ABSENT for path in taken if get(tree, path) is not ABSENT}) for tree in parts.trees]
+
+
+def _leave_out_other_cut_tensors(parts: Parts, main: Model) -> None:
+    """Weights under other names, as a moving average or master copies keep them, would be those of one old part."""
+    first = parts.checkpoints[0]
+    cut_shapes = {main.state[name].shape for name in parts.cuts[main.path]}
+    flat_shape = (count_parameters(main),)
+    rest, *others = _other_entries(parts)
+
+    def is_weight(value: Any) -> bool:
+        if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+            return False
+        return value.shape == flat_shape or (value.dim() > 1 and (bool(others) or value.shape in cut_shapes))
+
+    def holds_weights(value: Any) -> bool:
+        return is_weight(value) or (value is not rest and any(is_weight(child) for _, child in children(value)))
+
+    for path in find(rest, holds_weights):
+        if not others or not all(same_value(get(rest, path), get(other, path)) for other in others):
+            first.left_out[path] = "it holds one model-parallel part's tensors, and nothing says how they were cut"
+    first.models = [model for model in first.models if model.path not in first.left_out]
