@@ -27,16 +27,25 @@ class _LargeOnMeta(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        if not tensors and "device" in kwargs:
-            hollow = func(*args, **{**kwargs, "device": _META})
-            if hollow.numel() > _MOST_REAL_ELEMENTS:
-                return hollow
-        if len({tensor.is_meta for tensor in tensors}) == 2:
+        if any(tensor.is_meta for tensor in tensors):
             with contextlib.suppress(RuntimeError):  # A real mask can index a meta tensor, and a meta mask cannot.
                 if func is torch.ops.aten.index.Tensor:
                     return func(*args, **kwargs)
-            args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(_META), (args, kwargs))
+            return _on_meta(func, args, kwargs)
+        makes_a_tensor = not func.is_view and not func._schema.is_mutable
+        if makes_a_tensor and (tensors or "device" in kwargs):
+            with contextlib.suppress(RuntimeError):  # Its size may depend on values.
+                hollow = _on_meta(func, args, kwargs)
+                if isinstance(hollow, torch.Tensor) and hollow.numel() > _MOST_REAL_ELEMENTS:
+                    return hollow
         return func(*args, **kwargs)
+
+
+def _on_meta(func: Any, args: Any, kwargs: Any) -> Any:
+    args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(_META), (args, kwargs))
+    if "device" in kwargs:
+        kwargs = {**kwargs, "device": _META}
+    return func(*args, **kwargs)
 
 
 class _NoMoves(TorchFunctionMode):
@@ -46,14 +55,18 @@ class _NoMoves(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if func in (torch.Tensor.cuda, torch.Tensor.cpu, torch.Tensor.pin_memory):
             return args[0]
+        if kwargs.get("device") not in (None, "meta", _META):
+            kwargs["device"] = "cpu"
         if func is torch.Tensor.to:
+            if len(args) > 1 and isinstance(args[1], int):  # a GPU's number
+                args = (args[0], "cpu", *args[2:])
             copy = kwargs.pop("copy", False)
             device, dtype, *_ = torch._C._nn._parse_to(*args[1:], **kwargs)
             return args[0].to(_META if device == _META else None, dtype, copy=copy)
         if func == vars(torch._C.TensorBase)["data"].__set__ and args[0].is_meta:
             return func(args[0], args[1].to(_META))
-        if kwargs.get("device") not in (None, "meta", _META):
-            kwargs["device"] = "cpu"
+        if func is torch._C._nn._parse_to and args and isinstance(args[0], int):  # from `module.to(0)`
+            args = ("cpu", *args[1:])
         return func(*args, **kwargs)
 
 

@@ -144,6 +144,9 @@ class Habits(nn.Module):
         self.head = nn.LazyLinear(2)
         self.head(self.stem(torch.zeros(1, 3, 8, 8)).flatten(1))
         self.register_buffer("cache", torch.zeros(width, width).cpu())
+        self.register_buffer("mask", torch.ones(1, 3).repeat(width, width))
+        self.register_buffer("average", torch.zeros_like(self.square, device="cpu"))
+        self.late = nn.Linear(width, width, device="meta").to_empty(device="cpu")
         self.blocks.to("cpu", torch.float64)
 
 
@@ -153,7 +156,7 @@ def test_real_constructors_are_built_with_no_memory_for_weights():
         return tensors, repr(model), len(list(model.parameters()))
 
     assert described(build_on_meta(lambda: Habits(6))) == described(Habits(6))
-    model = build_on_meta(lambda: Habits(10**6).cuda().to(torch.device("cuda:1")))
+    model = build_on_meta(lambda: Habits(10**6).cuda().to(torch.device("cuda:1")).to(0))
     assert all(tensor.is_meta for tensor in [*model.parameters(), model.cache])
     with pytest.raises(BuildError, match="must not read their values"):
         build_on_meta(lambda: nn.Linear(2, 2).bias.sum().item())
