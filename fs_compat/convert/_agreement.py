@@ -13,6 +13,7 @@ from fs_compat.convert._report import ConvertError, some
 from fs_compat.convert._tree import same_value
 
 _EXPERT = re.compile(r"(^|[._])(experts?|moe)([._]|$)")
+_INSIDE_EXPERT = re.compile(r"(^|[._])experts\.")
 _QUANTISED = re.compile(r"\.(qweight|qzeros|scales?|weight_scale|SCB|absmax)$")
 State = Mapping[str, Any]
 
@@ -27,7 +28,13 @@ def agreed_cuts(states: Sequence[State], labels: Sequence[str], blueprint: Bluep
     for name in states[0]:
         if name not in cuts:
             _check_uncut(name, states, labels, blueprint)
-    _refuse_repeats(states, labels, list(cuts))
+    telling = [name for name in cuts if not looks_constant(next(states[0][name].blocks()))]
+    _refuse_repeats(states, labels, telling)
+    for name in telling:
+        # With no model to give its whole shape, a plain layer in a parallel one's place would be doubled.
+        is_inferred = name not in blueprint.uncut and not cuts[name].heads
+        if is_inferred and len(states) > 1 and all(same(states[0][name], state[name]) for state in states[1:]):
+            raise ConvertError(f"{name!r} is the same in every part, though Llama cuts it. {blueprint.advice}")
     return cuts
 
 
@@ -65,14 +72,17 @@ def _refuse_unsupported(state: State, label: str, blueprint: Blueprint) -> None:
     for name, value in state.items():
         is_cut = name in blueprint.cuts
         is_wide_float = isinstance(value, Pieces) and value.dtype.is_floating_point and value.dtype.itemsize > 1
-        belongs_to_layer = f"{name.rpartition('.')[0]}.weight" in blueprint.cuts and name not in blueprint.uncut
+        belongs_to_parallel_layer = f"{name.rpartition('.')[0]}.weight" in blueprint.cuts
+        is_scale = belongs_to_parallel_layer and name not in blueprint.uncut and _QUANTISED.search(name)
         is_weight = is_cut or name.endswith((".weight", ".qweight"))
-        if (is_weight and not is_wide_float) or (belongs_to_layer and _QUANTISED.search(name)):
+        if (is_weight and not is_wide_float) or is_scale:
             raise ConvertError(
                 f"{label} is quantised, as {name!r} shows, and such weights cannot be merged or split. Convert the "
                 "unquantised checkpoint, and quantise the result"
             )
-        if _EXPERT.search(name) and not is_cut and name not in blueprint.uncut:
+        # A router is known to be whole. A plain layer in an expert may be another one's on each rank.
+        is_known = name in blueprint.uncut and (belongs_to_parallel_layer or not _INSIDE_EXPERT.search(name))
+        if _EXPERT.search(name) and not is_cut and not is_known:
             raise ConvertError(
                 f"{name!r} in {label} belongs to a mixture of experts. The files do not say whether parts hold "
                 "different experts or slices of each, so they cannot be merged or split"
@@ -154,8 +164,7 @@ def _check_uncut(name: str, states: Sequence[State], labels: Sequence[str], blue
         )
 
 
-def _refuse_repeats(states: Sequence[State], labels: Sequence[str], cut_names: Sequence[str]) -> None:
-    telling = [name for name in cut_names if not looks_constant(next(states[0][name].blocks()))]
+def _refuse_repeats(states: Sequence[State], labels: Sequence[str], telling: Sequence[str]) -> None:
     for earlier, later in itertools.combinations(range(len(states)), 2):
         if telling and all(states[earlier][name].equals(states[later][name]) for name in telling):
             raise ConvertError(f"{labels[later]} repeats {labels[earlier]}: they hold the same weights")

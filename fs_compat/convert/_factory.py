@@ -178,10 +178,17 @@ def _head_counts(path: str, modules: dict[str, nn.Module], features: int) -> tup
 
 
 def _looks_fused(path: str, modules: dict[str, nn.Module]) -> bool:
-    """By its name, or because it makes two or three times the features that the row layers beside it read."""
+    """By its name, or because it makes more features than the row layer that goes with it reads."""
     parent, _, name = path.rpartition(".")
-    read = set()
-    for sibling in modules[parent].children():
-        read.add(getattr(sibling, _ROW, None))
-    made = vars(modules[path])[_COLUMN]
-    return bool(_FUSED_NAME.search(name)) or (made not in read and bool({made / 2, made / 3} & read))
+    if _FUSED_NAME.search(name):
+        return True
+    layer, siblings = modules[path], list(modules[parent].children())
+    place = 0
+    for index, sibling in enumerate(siblings):
+        if layer in sibling.modules():  # It may be inside a wrapper.
+            place = index
+    made: int = getattr(layer, _COLUMN)
+    for sibling in [*siblings[place:], *reversed(siblings[:place])]:  # the next, or else the one before
+        if hasattr(sibling, _ROW):
+            return made > int(getattr(sibling, _ROW))
+    return made == 3 * getattr(layer, "in_features", 0)

@@ -14,6 +14,7 @@ from fs_compat.convert._blueprint import PASS_MODEL, Blueprint, Cut
 PARAMS_FILE = "params.json"
 _EMBEDDING = "tok_embeddings.weight"
 _RECORD = "model_parallel_dim"  # Merging loses the one sure sign of the embedding's cut, so the output keeps it.
+_WHOLE = -1
 _LAYER = re.compile(r"(?:layers\.\d+\.(?:attention\.(w[qkvo])|feed_forward\.(w[123]))|(output))\.(weight|bias)")
 _UNCUT = re.compile(r"(layers\.\d+\.(attention|ffn)_)?norm\.weight|(.+\.)?rope\.freqs")
 
@@ -81,10 +82,12 @@ def _add_embedding(
     """Llama 1 and 2 cut it by columns, and Llama 3 by rows."""
     rows, columns = shapes[_EMBEDDING]
     cuts = [Cut(0, (rows * parts,)), Cut(1, (params["dim"],))]
+    is_plain = columns == params["dim"] and rows == parts * shapes.get("output.weight", (0,))[0]
+    if is_plain and (parts > 1 or recorded == _WHOLE):  # an nn.Embedding
+        blueprint.uncut[_EMBEDDING] = rows, columns
+        blueprint.records["tok_embeddings"] = {_RECORD: _WHOLE}
+        return
     if parts > 1:
-        if columns == params["dim"] and rows == parts * shapes.get("output.weight", (0,))[0]:
-            blueprint.uncut[_EMBEDDING] = rows, columns  # a plain nn.Embedding
-            return
         along = int(columns != params["dim"])
     elif recorded in (0, 1):
         along = recorded

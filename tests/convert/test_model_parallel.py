@@ -1,5 +1,6 @@
 """Model-parallel parts, saved by real fairscale at one count and loaded by it at another."""
 
+import contextlib
 import itertools
 import json
 import shutil
@@ -47,6 +48,7 @@ def runs(tmp_path_factory):
             save((model := llama(style)).state_dict(), folder / f"{style}-{count}", f"consolidated.0{part}.pth")
             (folder / f"{style}-{count}/params.json").write_text(json.dumps(params))
             logits[style] = model(TOKENS).detach()
+            logits[f"{style} in float32"] = model.float()(TOKENS).detach()
         train(model := fused(), optimizer := adam(model), 2)
         saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": 2, "mp_rank": part}
         save(saved, folder / f"fused-{count}", f"last-model_part-{part}.pt")
@@ -100,6 +102,7 @@ def converted(runs, tmp_path_factory):
                 nn.init.zeros_(parameter)
             model.load_state_dict(torch.load(folder / f"{style}-{old}-{count}/consolidated.0{part}.pth"))
             logits[style, old] = model(TOKENS).detach()
+            logits[f"{style} in float32", old] = model.float()(TOKENS).detach()
         for old in (*COUNTS, "flat"):
             saved = torch.load(folder / f"fused-{old}-{count}/last-model_part-{part}.pt")
             assert saved.get("mp_rank", part) == part
@@ -130,9 +133,11 @@ def resume_shards(file):
 @pytest.mark.parametrize("new", COUNTS)
 def test_fairscale_gives_the_same_logits_and_trains_on(runs, converted, new):
     for (name, old), logits in converted[1][new].items():
-        if name in PARAMS:
-            assert_same(logits, runs[1][new][name])
-        assert_same(logits, runs[1][old if old in COUNTS else 2][name], TOLERANCE[logits.dtype], f"{name} from {old}")
+        where = f"{name} from {old}"
+        if name in PARAMS:  # Each part rounds its own sum, so in bfloat16 fairscale's logits depend on the count.
+            assert_same(logits, runs[1][new][name], where=where)
+        else:
+            assert_same(logits, runs[1][old if old in COUNTS else 2][name], TOLERANCE[torch.float32], where)
 
 
 @pytest.mark.parametrize("style", PARAMS)
@@ -201,7 +206,7 @@ def test_any_library_s_layers_tell_the_cuts_of_files_named_by_rank(converted, co
         file.rename(folder / f"rank{file.stem[-1]}.pt")
     assert "to build the model" in convert(folder, tmp_path / "out.pt", model=factory).notes[0]
     assert_same(torch.load(tmp_path / "out.pt"), torch.load(converted[0] / "fused-2-1/last-model_part-0.pt"))
-    assert not dist.is_initialized() and not model_parallel.model_parallel_is_initialized()
+    assert not dist.is_initialized() and not model_parallel.initialize.model_parallel_is_initialized()
 
 
 @pytest.mark.parametrize(("name", "library"), [("flat", "fairscale"), ("flat", "fs_compat"), ("unflat", "fairscale")])
@@ -233,6 +238,43 @@ def test_a_fused_layer_with_no_stride_is_refused_until_it_is_told(runs, converte
         convert(runs[0] / "fused-2", tmp_path / "out.pt", model=lambda: Fused(layers_of("fairscale"), stride=1))
     convert(runs[0] / "fused-2", tmp_path / "out.pt", model=told)
     assert_same(torch.load(tmp_path / "out.pt"), torch.load(converted[0] / "fused-2-1/last-model_part-0.pt"))
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ({"mix": (8, 24), "back": (8, 8), "up": (8, 24), "back2": (24, 8)}, "'mix.weight' is unknown"),
+        ({"mix": (8, 24)}, "'mix.weight' is unknown"),
+        ({"mix": (8, 12), "back": (8, 8)}, "'mix.weight' is unknown"),  # with grouped keys and values
+        ({"w_kv": (8, 4), "back": (8, 8)}, "'w_kv.weight' is unknown"),
+        ({"up": (8, 8), "experts": (8, 8)}, "mixture of experts"),
+        ({"q": (8, 8), "k": (8, 4), "back": (8, 8), "up": (8, 24), "back2": (24, 8), "gate": (8, 24)}, None),
+    ],
+)
+def test_layers_that_may_be_fused_or_experts(tmp_path, names, message):
+    def factory():
+        model, layers = nn.ModuleDict(), layers_of("fs_compat")
+        for name, sizes in names.items():
+            if name == "experts":
+                model[name] = nn.ModuleList([nn.Linear(*sizes)])
+            elif name.startswith("back"):
+                model[name] = layers.RowParallelLinear(*sizes, input_is_parallel=True)
+            else:
+                model[name] = layers.ColumnParallelLinear(*sizes, gather_output=False)
+        return model
+
+    torch.save(factory().state_dict(), tmp_path / "in.pt")
+    with pytest.raises(ConvertError, match=message) if message else contextlib.nullcontext():
+        convert(tmp_path / "in.pt", tmp_path / "out", model_parallel=2, model=factory)
+    assert (tmp_path / "out/model_part-1.pt").exists() == (message is None)
+
+
+def test_a_plain_embedding_in_llama_stays_whole(copy_of, tmp_path):
+    table = torch.rand(24, 32)
+    in_all(lambda state: state.update({"tok_embeddings.weight": table}))(folder := copy_of("llama3-2"))
+    convert(folder, tmp_path / "one", model_parallel=1)
+    convert(tmp_path / "one", tmp_path / "two", model_parallel=2)
+    assert_same(*(torch.load(each / "consolidated.01.pth") for each in (tmp_path / "two", folder)))
 
 
 def test_what_cannot_be_cut_is_left_out_as_a_problem(copy_of, command, tmp_path):
@@ -289,6 +331,7 @@ LLAMA_FAULTS = [
     (in_part(2, lambda state: state.pop(WQ)), "consolidated.02.pth is not a model-parallel part", WQ),
     (in_part(2, lambda state: state.update({WQ: state[WQ].float()})), "consolidated.02.pth is not", "float32"),
     (in_part(3, lambda state: state["norm.weight"].add_(1)), "'norm.weight' should be the same", "03.pth disagrees"),
+    (in_all(lambda state: state["output.weight"].copy_(torch.eye(6, 32))), "'output.weight' is the same", "--model"),
     (renamed(WQ, "layers.0.attention.wqkv.weight"), "'layers.0.attention.wqkv.weight' differs", "--model"),
     (renamed(WQ, "layers.0.feed_forward.experts.0.w1.weight"), "mixture of experts", "experts.0.w1"),
     (in_all(lambda state: state.update({WQ: state[WQ].to(torch.int8)})), "quantised", WQ),
