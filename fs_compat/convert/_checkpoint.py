@@ -23,6 +23,7 @@ from fs_compat.convert._tree import ABSENT, KeyPath, children, find, get, replac
 from fs_compat.convert._unpickle import MadePlain
 
 RANK_KEYS = ("rank", "global_rank", "world_rank", "shard_id")
+_AS_IN_TRAINING = "--model must build the model at the size, and with the wrapping and flattening, of training"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +84,7 @@ def read_checkpoint(files: Sequence[Path], options: ReadOptions, layout: Layout 
         skipped = _paths.gaps(checkpoint.files)
         hint = f"The numbering skips {some(skipped)}" if skipped else f"Read: {some(checkpoint.labels, 8)}"
         if layout and not checkpoint.metadata_paths:
-            hint += ". --model must build the model at the size, and with the wrapping and flattening, of training"
+            hint += f". {_AS_IN_TRAINING}"
         raise ConvertError(f"{error}. {hint}") from error
     skipped_paths = {*(model.path for model in checkpoint.models), *checkpoint.metadata_paths}
     steps_agree = _entries.refuse_mixed(checkpoint.trees, checkpoint.files, skipped_paths)
@@ -198,9 +199,9 @@ def _read_layouts(checkpoint: Checkpoint, options: ReadOptions) -> dict[KeyPath 
 
 def _read_models(checkpoint: Checkpoint, options: ReadOptions, layout: Layout | None) -> None:
     tree, layouts = checkpoint.trees[0], _read_layouts(checkpoint, options)
-    describer = "the metadata"
+    misfit = "the metadata does not describe the weights; it is another model's"
     if layout and not layouts:
-        layouts[None], describer = [layout], "the wrapping of --model"
+        layouts[None], misfit = [layout], f"the weights are not those of the model that was built. {_AS_IN_TRAINING}"
 
     def best_layout(path: KeyPath) -> tuple[KeyPath | None, list[Layout]]:
         scores = {at: (fit(get(tree, path), each[0]), closeness(path, at or ())) for at, each in layouts.items()}
@@ -219,7 +220,7 @@ def _read_models(checkpoint: Checkpoint, options: ReadOptions, layout: Layout | 
         raise ConvertError(f"{checkpoint.files[0]} has no state dict: it {holds}. Name it with --weights-key")
     described = {path: best_layout(path) for path in dict.fromkeys([*chosen, *found])}
     if layouts and not any(described[path][1] for path in chosen) and options.weights_key is None:
-        raise ConvertError(f"{checkpoint.files[0]}: {describer} does not describe the weights; it is another model's")
+        raise ConvertError(f"{checkpoint.files[0]}: {misfit}")
     largest = max(chosen, key=lambda path: (bool(described[path][1]), count_elements(get(tree, path))))
     for path, (metadata_path, each) in described.items():
         if path not in chosen:
@@ -327,17 +328,21 @@ def _read_optimizers(checkpoint: Checkpoint, options: ReadOptions) -> None:
                 checkpoint.left_out[path] = str(error)
             continue
         checkpoint.optimizers.append(optimizer)
-        if len(optimizer.groups) > 1 and options.param_order is None:
-            checkpoint.entry_notes.append(
-                f"the groups of {show(path)!r} were matched to parameters by size and order. If you listed parameters "
-                "of one size in an order of your own, pass --param-order"
-            )
+        note_groups(checkpoint, optimizer, options.param_order)
         names = [name for group in optimizer.groups for slot in group for name in slot.backing.names]
         if optimizer.state and (bare := [name for name in names if name not in optimizer.state]):
             checkpoint.entry_notes.append(
                 f"{show(path)!r} has no state for {some(bare)}. Unless they are frozen, load it with "
                 "StateDictOptions(strict=False)"
             )
+
+
+def note_groups(checkpoint: Checkpoint, optimizer: Optimizer, order: Sequence[str] | None) -> None:
+    if len(optimizer.groups) > 1 and order is None:
+        checkpoint.entry_notes.append(
+            f"the groups of {show(optimizer.path)!r} were matched to parameters by size and order. If you listed "
+            "parameters of one size in an order of your own, pass --param-order"
+        )
 
 
 def note_entries(checkpoint: Checkpoint, entries: Sequence[Mapping[str, Any]], owner: str) -> None:

@@ -34,16 +34,16 @@ _CUT_DIMS = {_COLUMN: 0, _ROW: 1, "num_embeddings_per_partition": 0, "embedding_
 _GROUPS = ("_MODEL_PARALLEL_GROUP", "_DATA_PARALLEL_GROUP", "_PIPELINE_PARALLEL_GROUP")
 _FUSED_NAME = re.compile(r"qkv|kvq|(^|_|^w)kv($|_)|query_key|key_value|gate_up|^w1[23]$|c_attn")
 _FUSED = (
-    "it seems to be several weights fused, and its layer has no stride. In the factory, set that layer's attribute "
+    "it may be several weights fused, and its layer has no stride. In the factory, set that layer's attribute "
     "`stride`: to 3 if each rank chunks its output in 3, to the whole blocks' sizes if they are unequal, or to 1 if it "
     "is laid out head by head or is not fused"
 )
 
 
 def blueprint_of(factory: Factory) -> Blueprint:
-    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+    if dist.is_available() and dist.is_initialized():  # A child would inherit the group, but not its threads.
         raise ConvertError(
-            "--model builds the model at one rank. Convert before init_process_group, or in a new process"
+            "--model builds the model in a world of its own. Convert before init_process_group, or in a new process"
         )
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     receiver, sender = context.Pipe(duplex=False)
@@ -78,9 +78,10 @@ def _answer(factory: Factory, sender: Connection) -> None:
 def _build(factory: Factory) -> nn.Module:
     torch.set_num_threads(1)  # The parent's pool of threads does not survive a fork.
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-    if dist.is_available() and not dist.is_initialized():
+    if dist.is_available():
         start_lone_process_group()
     vars(dist)["init_process_group"] = lambda *_, **__: None
+    vars(torch.cuda).update(set_device=lambda device: None, current_device=lambda: 0)
     if not sys.modules.get("fairscale") and importlib.util.find_spec("fairscale") is None:
         install()
     nn.modules.module.register_module_parameter_registration_hook(_keep_stride)

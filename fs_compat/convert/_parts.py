@@ -11,10 +11,10 @@ from fs_compat._shards.metadata import Backing, Layout, Unit
 from fs_compat._shards.pieces import Pieces
 from fs_compat.convert import _agreement, _entries
 from fs_compat.convert._blueprint import Blueprint, Cut
-from fs_compat.convert._checkpoint import Checkpoint, count_parameters, largest_model, note_entries
+from fs_compat.convert._checkpoint import Checkpoint, count_parameters, largest_model, note_entries, note_groups
 from fs_compat.convert._cutting import Share, cut_model, cut_optimizer
 from fs_compat.convert._models import Model
-from fs_compat.convert._optimizer import Optimizer, UnnamedError, is_optimizer, read_optimizer
+from fs_compat.convert._optimizer import Optimizer, UnnamedError, is_elementwise, is_optimizer, read_optimizer
 from fs_compat.convert._report import ConvertError, some
 from fs_compat.convert._tree import ABSENT, KeyPath, children, find, get, replaced, same_value, show
 
@@ -172,7 +172,21 @@ def _read_plain_optimizer(
     described = replace(model, layout=Layout((Unit("", tuple(backings.values())),)), shards=None)
     optimizer = read_optimizer(path, [saved], [described], checkpoint.labels[:1], 0, order)
     optimizer.keeps_keys = True
+    _check_shapes(optimizer)
+    note_groups(checkpoint, optimizer, order)
     return optimizer
+
+
+def _check_shapes(optimizer: Optimizer) -> None:
+    """Positions were matched by counts of elements, which a column layer and a row layer often share."""
+    for saved, slots in zip(optimizer.saved["param_groups"], optimizer.groups, strict=True):
+        for key, slot in zip(saved["params"], slots, strict=True):
+            for value in optimizer.saved["state"].get(key, {}).values():
+                if is_elementwise(value) and value.shape != slot.backing.shapes[0]:
+                    raise UnnamedError(
+                        f"its state for {slot.backing.key!r} has another shape. If it had its parameters in another "
+                        "order than the model, pass --param-order"
+                    )
 
 
 def _other_entries(parts: Parts) -> list[Any]:

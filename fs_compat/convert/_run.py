@@ -196,7 +196,7 @@ def _describe(parts: Parts, options: ReadOptions, model_only: bool) -> Report:
     kind, order = f"fairscale shards, {style}" if flat else whole, checkpoint.order
     if (count := len(parts.checkpoints)) > 1:
         kind = f"{count} model-parallel parts, each of {kind}" if flat else f"{count} model-parallel parts"
-        order = "the parts by the files' names or as given" + (f"; their shards {order}" if flat else "")
+        order = f"parts by their names, and shards {order}" if flat else "by the files' names or as given"
     return Report(
         kind=kind,
         files=tuple(parts.files),

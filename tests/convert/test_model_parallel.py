@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import shutil
 import sys
 
@@ -192,8 +193,9 @@ def test_a_download_of_llama_becomes_one_model(runs, copy_of, command, tmp_path,
 
 def initialising():
     dist.init_process_group("nccl")
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     model_parallel.initialize_model_parallel(2)
-    return fused().cuda()
+    return fused().cuda().to(torch.cuda.current_device())
 
 
 @pytest.mark.parametrize(
@@ -226,6 +228,14 @@ def test_code_that_imports_fairscale_is_built_where_it_is_not_installed(runs, tm
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "fairscale", None)
     assert convert(runs[0] / "fused-2", model=FUSED).parameters == convert(runs[0] / "fused-1").parameters
+
+
+def test_a_model_is_not_built_inside_a_running_group(runs):
+    def job(_):
+        with pytest.raises(ConvertError, match="before init_process_group"):
+            convert(runs[0] / "fused-2", model=FUSED)
+
+    on_fairscale(job, 1)
 
 
 def test_a_fused_layer_with_no_stride_is_refused_until_it_is_told(runs, converted, tmp_path):
@@ -288,6 +298,22 @@ def test_what_cannot_be_cut_is_left_out_as_a_problem(copy_of, command, tmp_path)
     status, text = command(folder, "--model", FUSED, "-o", tmp_path / "out.pt")
     assert status == 1 and "'average' is left out" in text and "its own 'norm' for 'table.weight'" in text
     assert list(torch.load(tmp_path / "out.pt")) == ["model", "step", "mp_rank", "mask"]
+
+
+def test_an_optimizer_in_an_order_of_its_own(runs, copy_of, command, tmp_path):
+    names = list(torch.load(runs[0] / "llama2-1/consolidated.00.pth"))[:-1]  # without rope.freqs
+    first, second = names.index(WQ), names.index(WO)
+    names[first], names[second] = WO, WQ
+    for file in (folder := copy_of("llama2-2")).glob("*.pth"):
+        weights = torch.load(file)
+        state = {place: {"exp_avg": 2 * weights[name]} for place, name in enumerate(names)}
+        torch.save({"model": weights, "optimizer": {"state": state, "param_groups": [{"params": list(state)}]}}, file)
+    status, text = command(folder, "-o", tmp_path / "without.pt")
+    assert status == 1 and f"{WQ!r} has another shape" in text
+    convert(folder, tmp_path / "out.pt", param_order=names)
+    merged = torch.load(tmp_path / "out.pt")
+    for place, name in enumerate(names):
+        assert_same(merged["optimizer"]["state"][place]["exp_avg"], 2 * merged["model"][name])
 
 
 def test_optimizer_files_of_each_part(converted, copy_of, tmp_path):
