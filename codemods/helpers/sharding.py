@@ -245,7 +245,8 @@ def full_state_dict_fsdp1(model: Any) -> Any:
     is_module = isinstance(model, torch.nn.Module)
     units = FSDP.fsdp_modules(model) if is_module else []
     for unit in units:
-        if unit._handle and unit._is_root is not None:
+        is_sharded = unit._handle and unit._handle.uses_sharded_strategy
+        if is_sharded and unit._is_root is not None:
             _reshard(unit, unit._handle, True)  # Or an old copy is saved.
     is_offloaded = any(unit.cpu_offload.offload_params for unit in units)
     if not is_offloaded and not hasattr(model, "_saves_to"):
