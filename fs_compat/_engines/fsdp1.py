@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import nn
 from torch.distributed import fsdp
 
@@ -11,6 +12,12 @@ from fs_compat._torch.fsdp1 import Unit
 
 
 def _wrap(stand_in: StandIn, settings: Settings) -> fsdp.FullyShardedDataParallel:
+    # With its parameters on the CPU, FSDP1 takes the current GPU for its own, whatever `device_id` says.
+    with torch.cuda.device(settings.device if settings.device.type == "cuda" else -1):
+        return _wrap_on_current_device(stand_in, settings)
+
+
+def _wrap_on_current_device(stand_in: StandIn, settings: Settings) -> fsdp.FullyShardedDataParallel:
     overlaps = settings.device.type != "cpu"  # On the CPU a prefetch would only cost memory.
     return fsdp.FullyShardedDataParallel(
         stand_in,

@@ -34,6 +34,15 @@ def inputs_stay_where_they_are(lib):
 
 
 @each_layout
+def offloaded_and_computed_on_a_gpu_that_is_not_current(lib, flatten):
+    device = torch.device("cuda", (torch.cuda.current_device() + 1) % torch.cuda.device_count())
+    model = sharder(lib, cpu_offload=True, compute_device=device, flatten_parameters=flatten)(block().cpu())
+    output = model(batch(0).to(device))
+    output.sum().backward()
+    return output
+
+
+@each_layout
 def local_state_loaded_after_an_offloaded_forward(lib, flatten):
     model = stack(sharder(lib, cpu_offload=True, flatten_parameters=flatten))
     other = {key: value + 1 for key, value in model.local_state_dict().items()}

@@ -119,4 +119,13 @@ EXAMPLES = [
         """,
         "fs_compat FS304",
     ),
+    Example(
+        "autocast round the whole loop, whose cache would keep the first weights",
+        """
+        model = FSDP(mlp())
+        optimizer = sgd(model.parameters())
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            train(model, optimizer)
+        """,
+    ),
 ]
