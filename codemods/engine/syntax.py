@@ -288,10 +288,6 @@ def assigned_to(value: ast.AST) -> ast.expr | None:
     return above.target if isinstance(above, ast.AnnAssign) and above.value is value else None
 
 
-def is_in_body(child: ast.AST, branch: ast.If | ast.IfExp) -> bool:
-    return child is branch.body if isinstance(branch, ast.IfExp) else child in branch.body
-
-
 def stands_alone(node: ast.AST) -> bool:
     """Whether any expression can take the node's place without parentheses."""
     above = parent(node)

@@ -359,9 +359,18 @@ def load_optimizer_state(
     if any(isinstance(key, int) for key in state or ()):
         cure = "use `fs-migrate convert`"
         raise ValueError(f"Optimizer state in the old format: {cure}.")
+    saved: list[Any] = [None, None]
+    if state:
+        saved = [list(state), state_dict["param_groups"]]
+    torch.distributed.broadcast_object_list(saved)
+    names, groups = saved
     _free_gathered(model)
-    # torch fills in what to load by a step, which needs parameters that train
-    # and have no gradients.
+    own = dict(model.named_parameters())
+    if isinstance(model, FSDPModule) and not own.keys() >= set(names):
+        raise ValueError("The saved optimizer state is another model's.")
+    # torch fills in what to load by a step, which needs the saved settings,
+    # and parameters that train and have no gradients.
+    _copy_settings(groups, optimizer)
     before = {p: (p.grad, p.requires_grad) for p in model.parameters()}
     for parameter in before:
         parameter.grad, parameter.requires_grad = None, True
@@ -372,15 +381,16 @@ def load_optimizer_state(
         strict=False,
     )
     whole = copy.copy(state_dict) if state else {}
-    saved: list[Any] = [list(state or ())]
     set_optimizer_state_dict(model, optimizer, whole, options=options)
-    torch.distributed.broadcast_object_list(saved)
-    for name, parameter in model.named_parameters():
+    _copy_settings(groups, optimizer)  # Only rank 0 may have got them all.
+    for name, parameter in own.items():
         parameter.grad, parameter.requires_grad = before[parameter]
-        if isinstance(parameter, DTensor) and name not in saved[0]:
+        if isinstance(parameter, DTensor) and name not in names:
             optimizer.state.pop(parameter, None)  # It has not trained yet.
-    # It also gives settings such as `initial_lr` to rank 0 alone.
-    groups = [{**group, "params": None} for group in optimizer.param_groups]
-    torch.distributed.broadcast_object_list(groups)
+
+
+def _copy_settings(groups: Any, optimizer: Any) -> None:
+    if len(groups) != len(optimizer.param_groups):
+        raise ValueError("The saved optimizer has another number of groups.")
     for index, group in enumerate(optimizer.param_groups):
         group.update(groups[index], params=group["params"])

@@ -10,7 +10,7 @@ from codemods.analysis.changes import NeedOption, Respell
 from codemods.analysis.outcomes import Target
 from codemods.analysis.references import Reference
 from codemods.analysis.review import Remark, Review, quote
-from codemods.engine import modules
+from codemods.engine import modules, syntax
 from codemods.engine.follow import Follower
 from codemods.engine.roles import Role, Roles
 from codemods.engine.run import Action, Use
@@ -118,6 +118,11 @@ class Audit(Review):
                 found[use.subject].append(use)
         return found
 
+    @functools.cached_property
+    def steps(self) -> list[Use]:
+        """Those of a sharded model's optimizer, also through a scaler."""
+        return [use for use in self.uses_of(Role.OPTIMIZER) if use.name.rpartition(".")[2] == "step"]
+
     def may_be_gathered(self, use: Use) -> bool:
         """After a forward with no backward, `fully_shard` shows whole parameters in place of the shards."""
         units = only(Unit, modules.tree(use.subject))
@@ -135,6 +140,12 @@ def is_root(unit: object) -> bool:
 
 def is_method(use: Use, *names: str) -> bool:
     return use.action is Action.METHOD and use.name in names
+
+
+def made_by(use: Use) -> str:
+    """The method that gave a state dict."""
+    site = use.subject.site if isinstance(use.subject, Object) else use.node
+    return syntax.last_name(site.func) if isinstance(site, ast.Call) else ""
 
 
 def place_of(use: Use) -> ast.AST:

@@ -168,6 +168,7 @@ OSS_SCRIPT = """
     import torch
     from {}
 
+    model = torch.nn.parallel.DistributedDataParallel(net)
     optimizer = {}
     optimizer.{}
     """
@@ -185,7 +186,7 @@ def test_oss_becomes_torchs_optimizer(tmp_path):
     assert_becomes(tmp_path, before, after)
 
 
-@pytest.mark.parametrize("use", ["clip_grad_norm(1)", "optim.step()", "consolidate_state_dict(-1)"])
+@pytest.mark.parametrize("use", ["refresh_trainable()", "optim.step()", "consolidate_state_dict(-1)"])
 def test_oss_members_that_torch_lacks_hold_it_back(tmp_path, use):
     before = OSS_SCRIPT.format("fairscale.optim import OSS", "OSS(params, torch.optim.Adam)", use)
     assert assert_becomes(tmp_path, before, before.replace("fairscale", "fs_compat")).codes == ["FS201"]

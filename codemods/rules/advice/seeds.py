@@ -3,7 +3,7 @@
 import ast
 import re
 
-from codemods.engine import syntax
+from codemods.engine import syntax, vocabulary
 from codemods.engine.run import Action
 from codemods.engine.values import (
     RANK,
@@ -19,8 +19,12 @@ _SEEDING = re.compile(r"torch\.(random\.)?manual_seed|.*\.(set_seed|seed_everyth
 def seeds(audit: Audit) -> None:
     if audit.has_same_shards or not audit.units:
         return
-    last_wrap = max(wrap.time for wrap in audit.roles.wraps.values())
-    for use in audit.run.uses[:last_wrap]:
+    last_load = max((use.time for use in audit.calls_named("load_state_dict")), default=0)
+    built = [wrap.time for wrap in audit.roles.wraps.values()]
+    built += [
+        use.time for use in audit.run.uses[:last_load] if use.action is Action.CALL and vocabulary.layer_name(use.name)
+    ]
+    for use in audit.run.uses[: max(built)]:
         if use.action is Action.CALL and _SEEDING.fullmatch(use.name):
             # A rank from a command line cannot be followed, so its name counts too.
             is_named = any("rank" in syntax.last_name(node).lower() for node in ast.walk(use.node))

@@ -39,6 +39,9 @@ def reading(audit: Audit, use: Use) -> bool:
         return False
     if isinstance(use.subject, Unit) and name in _OF_WRAPPERS:
         return name in (*_RANKS, "process_group") and not audit.is_fsdp2
+    if name == "training" and isinstance(use.subject, Unit) and audit.is_fsdp2:
+        # fairscale's wrapper began in training mode, whatever the mode of its module was.
+        return not any(is_method(early, "eval", "train") for early in audit.uses_of(Role.EARLY_MODULE))
     if name in module.fields or classes.defined(module.cls, name) or _SETTING_OF_LAYER.fullmatch(name):
         return True
     if not name:  # `getattr` with a computed name, which is taken to give any of the module's parts.
@@ -174,4 +177,5 @@ EXAMPLES = [
         print(trainer.weights["0.bias"].sum().item())
         """,
     ),
+    Example("the mode of a new wrapper", "print(FSDP(mlp().eval()).training)", "fs_compat FS303", "torch"),
 ]

@@ -9,8 +9,8 @@ from codemods.engine.values import (
     Unit,
 )
 from codemods.report.catalog import attention, held_back
-from codemods.rules.audit import Audit, is_root
-from codemods.rules.registry import Example, claims
+from codemods.rules.audit import Audit, is_in_place, is_method, is_root
+from codemods.rules.registry import Example, checks, claims
 
 
 @claims(Role.UNIT)
@@ -30,23 +30,44 @@ def no_sync(audit: Audit, use: Use) -> bool:
     return True
 
 
-def _may_be_dropped(audit: Audit, node: ast.AST) -> bool:
-    """Whether a `zero_grad` may follow this place without a step between them."""
-    starts = [use.time for use in audit.uses_of(Role.UNIT) if use.node is node]
-    for clearing in audit.calls_named("zero_grad"):
-        start = max((time for time in starts if time < clearing.time), default=None)
-        if start is None:
+@checks()
+def looking_at_gradients(audit: Audit) -> None:
+    """Before the step's last backward, fairscale showed this rank's own sums, and `fully_shard` shows none."""
+    starts = [use.time for use in audit.uses_of(Role.UNIT) if use.name == "no_sync"]
+    for use in audit.uses_of(Role.UNIT, Role.SHARD) if starts and audit.is_fsdp2 else ():
+        if use.time < starts[0] or not (is_in_place(use) or "clip_grad" in use.name) or _clears(use):
             continue
-        arms = {(each.test, each.outcome) for each in clearing.moment.conditions}
-        steps = [step for step in audit.calls_named("step") if start < step.time < clearing.time]
-        if not any(all((each.test, each.outcome) in arms for each in step.moment.conditions) for step in steps):
+        end = min((time for time in starts if time > use.time), default=float("inf"))
+        start = max(time for time in starts if time < use.time)
+        if not _always_steps(audit, use, start, end):
+            audit.doubt(held_back.PARAMETERS_BY_HAND, use.node, "this may meet gradients that are not reduced yet")
+
+
+def _may_be_dropped(audit: Audit, node: ast.AST) -> bool:
+    """Whether gradients may be cleared after this place without a step between them."""
+    starts = [use.time for use in audit.uses_of(Role.UNIT) if use.node is node]
+    for clearing in filter(_clears, audit.run.uses):
+        start = max((time for time in starts if time < clearing.time), default=None)
+        if start is not None and not _always_steps(audit, clearing, start, clearing.time):
             return True
     return False
+
+
+def _clears(use: Use) -> bool:
+    return is_method(use, "zero_grad", "zero_") or (use.action is Action.WRITE and use.name == "grad")
+
+
+def _always_steps(audit: Audit, use: Use, start: float, end: float) -> bool:
+    """Whether an optimizer steps between two times, whenever the use runs."""
+    arms = {(each.test, each.outcome) for each in use.moment.conditions}
+    steps = [step for step in audit.steps if start < step.time < end]
+    return any(all((each.test, each.outcome) in arms for each in step.moment.conditions) for step in steps)
 
 
 _LOOP = """
         model = FSDP(mlp())
         optimizer = sgd(model.parameters())
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
         for index in range(5):
             with contextlib.nullcontext() if index % 2 else model.no_sync():
                 model(batch(index)).pow(2).mean().backward()
@@ -56,7 +77,12 @@ _LOOP = """
         """
 EXAMPLES = [
     Example("accumulating", _LOOP.replace("5", "4") + "save(model)"),
-    Example("a leftover that is dropped", _LOOP + "train(model, optimizer)", "torch FS455", "torch"),
+    Example(
+        "a leftover that is dropped",
+        _LOOP + "scheduler.step()\n        train(model, optimizer)",
+        "torch FS455",
+        "torch",
+    ),
     Example(
         "under FSDP or DDP",
         """
@@ -66,5 +92,12 @@ EXAMPLES = [
         """,
         "fs_compat FS303",
         "torch",
+    ),
+    Example(
+        "clipping what is not reduced yet",
+        _LOOP.replace("if index % 2:", "model.clip_grad_norm_(0.1)\n            if index % 2:"),
+        "fs_compat FS304",
+        "torch",
+        runs=False,
     ),
 ]

@@ -7,7 +7,7 @@ from codemods.engine.roles import Role
 from codemods.engine.run import Action, Use
 from codemods.engine.values import Object, Unit
 from codemods.report.catalog import attention, held_back
-from codemods.rules.audit import Audit, is_in_place, is_method, is_root
+from codemods.rules.audit import Audit, is_in_place, is_method, is_root, made_by
 from codemods.rules.ranks import one_rank_guard
 from codemods.rules.registry import Example, claims
 
@@ -58,9 +58,19 @@ def storing(audit: Audit, use: Use) -> bool:
     """State in another format may be saved and loaded, but not looked into."""
     if use.action is not Action.PASS or not isinstance(use.subject, Object):
         return False
-    is_whole = syntax.last_name(getattr(use.subject.site, "func", use.node)) == "gather_full_optim_state_dict"
+    is_whole = made_by(use) == "gather_full_optim_state_dict"
     is_sent = is_whole and use.name == "torch.distributed.broadcast_object_list"
+    if not is_whole and _may_have_trained_since(audit, use, use.subject):
+        message = "this state went on changing with the model on fairscale, and may be a copy now"
+        audit.doubt(held_back.OPTIMIZER_STATE, use.node, message)
     return is_sent or use.name in _TAKERS or use.name.endswith(".load_state_dict")
+
+
+def _may_have_trained_since(audit: Audit, use: Use, state: Object) -> bool:
+    """A loop may keep the state of an early round to load it later, while it saves each round's own."""
+    made = [time for time, _ in state.history if time <= use.time]
+    since = made[0] if "load" in use.name else made[-1]
+    return not state.original and any(since < step.time < use.time for step in audit.steps)
 
 
 EXAMPLES = [
@@ -112,4 +122,16 @@ EXAMPLES = [
         "fs_compat FS304",
     ),
     Example("the result of a load", "print(len(FSDP(mlp()).load_state_dict(mlp().state_dict())))", "torch FS466"),
+    Example(
+        "a snapshot that was no copy",
+        """
+        model = FSDP(mlp())
+        optimizer = sgd(model.parameters())
+        best = model.local_state_dict()
+        train(model, optimizer)
+        model.load_local_state_dict(best)
+        save(model)
+        """,
+        "fs_compat FS309",
+    ),
 ]

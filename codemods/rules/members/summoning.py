@@ -62,6 +62,7 @@ def _may_write(use: Use) -> bool:
     for node in ast.walk(block or syntax.function_of(use.node)):
         is_stored = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
         name = syntax.last_name(node) if isinstance(node, ast.Attribute) else ""
+        is_stored |= isinstance(node, ast.keyword) and node.arg == "out"
         if is_stored or isinstance(node, ast.AugAssign) or (name.endswith("_") and not name.endswith("__")):
             return True
     return False

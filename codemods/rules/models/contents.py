@@ -54,6 +54,9 @@ def ties(audit: Audit) -> None:
         for part in only(Object, modules.parts_of(module)) if module.path != modules.INSIDE_A_LAYER else ():
             if not modules.is_unit_itself(part):
                 owners[part].add(frozenset(unit.module for unit in module.units))
+    for unit in audit.units:
+        if len({parent.module for parent in unit.parents if not parent.is_picked}) > 1:
+            audit.doubt(held_back.MODEL_SHAPE, unit.site, "torch refuses a unit that two others hold")
     for part, found in owners.items():
         if len(found) > 1:
             audit.doubt(held_back.MODEL_SHAPE, part.site, "these weights may be shared by two units")
@@ -92,6 +95,12 @@ EXAMPLES = [
         second.weight = first.weight
         FSDP(nn.Sequential(FSDP(first), second))
         """,
+        "fs_compat FS308",
+        runs=False,
+    ),
+    Example(
+        "a unit under two roots",
+        "shared = FSDP(mlp())\nFSDP(nn.Sequential(shared, mlp())), FSDP(nn.Sequential(shared, mlp()))",
         "fs_compat FS308",
         runs=False,
     ),

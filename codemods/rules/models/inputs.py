@@ -3,6 +3,8 @@
 The helpers hide a root's inputs from torch, so those arrive as they are.
 """
 
+import ast
+
 from codemods.analysis.review import quote
 from codemods.engine import vocabulary
 from codemods.engine.roles import Role
@@ -30,6 +32,10 @@ def inputs(audit: Audit, use: Use) -> bool:
 def _may_change(use: Use) -> bool:
     if use.action is not Action.PASS:
         return use.action is Action.WRITE or is_method(use, *_CHANGING) or is_in_place(use)
+    if isinstance(use.node, ast.Compare):  # Two views of one tensor are two objects.
+        return use.name == "compare" and isinstance(use.node.ops[0], ast.Is | ast.IsNot)
+    if use.name.endswith("_") or (use.arguments and use.subject in use.arguments.named.fields.get("out", ())):
+        return True
     in_place = use.arguments.named.get("inplace") if use.arguments else set()
     for layer in only(Object, use.given(0)):
         in_place = in_place | layer.fields.get("inplace", set())

@@ -9,7 +9,7 @@ from codemods.rules.audit import Audit
 from codemods.rules.registry import Example, checks
 
 _BY_SIZE = {"ones", "zeros", "empty", "rand", "randn", "full"}
-_FROM_NUMBERS = {"tensor", "as_tensor", "scalar_tensor"}
+_FROM_NUMBERS = {"tensor", "as_tensor", "scalar_tensor", "array"}
 _REDUCING = {"sum", "mean", "std", "var", "norm", "max", "min", "prod", "squeeze"}
 _SHAPING = {"view", "reshape", "unsqueeze", "repeat", "expand", "cat", "stack", "arange", "linspace", "eye"}
 
@@ -34,10 +34,12 @@ def _has_dimensions(node: ast.expr, depth: int) -> bool | None:
         parts = [node.operand]
     elif isinstance(node, ast.Name) and depth < 8:
         parts = [value for _, target in reaching.bindings_for(node) if (value := syntax.assigned_value(target))]
+    elif isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant) and isinstance(node.value, ast.Call):
+        return False if syntax.last_name(node.value.func) in _BY_SIZE and len(node.value.args) == 1 else None
     elif isinstance(node, ast.Call):
         name, first = syntax.last_name(node.func), node.args[0] if node.args else None
         if name in _BY_SIZE and first:
-            return not isinstance(first, ast.List | ast.Tuple) or bool(first.elts)
+            return not _may_be_empty(first)
         if name in _FROM_NUMBERS:
             return isinstance(first, ast.List | ast.Tuple | ast.ListComp)
         if name in _SHAPING:
@@ -47,6 +49,13 @@ def _has_dimensions(node: ast.expr, depth: int) -> bool | None:
         parts = [*node.args[:1], *([node.func.value] if isinstance(node.func, ast.Attribute) else [])]
     answers = {_has_dimensions(part, depth + 1) for part in parts}
     return max((answer for answer in answers if answer is not None), default=None)
+
+
+def _may_be_empty(size: ast.expr) -> bool:
+    sizes = [size]
+    if isinstance(size, ast.Name):
+        sizes = [value for _, target in reaching.bindings_for(size) if (value := syntax.assigned_value(target))]
+    return any(isinstance(node, ast.List | ast.Tuple) and not node.elts for each in sizes for node in ast.walk(each))
 
 
 EXAMPLES = [

@@ -1,9 +1,10 @@
 """Optimizers that give the same update however the parameters are cut, and their schedulers."""
 
 from codemods.engine import vocabulary
+from codemods.engine.follow import contents
 from codemods.engine.roles import Role
 from codemods.engine.run import Action, Use
-from codemods.engine.values import Const, Container, Object, Shard, Value, only
+from codemods.engine.values import SIZE, Const, Container, Object, Shard, Value, only
 from codemods.report.catalog import attention, held_back
 from codemods.rules.audit import Audit, is_method
 from codemods.rules.registry import Example, claims
@@ -22,6 +23,10 @@ def building(audit: Audit, use: Use) -> bool:
         audit.doubt(held_back.PARAMETERS_BY_HAND, use.node, f"`{name}` looks at more than one element at a time")
     elif name == "Rprop" and audit.is_fsdp2:
         audit.doubt(held_back.PARAMETERS_BY_HAND, use.node, "torch's `Rprop` fails on DTensors")
+    if SIZE in contents(optimizer) and not audit.has_same_shards:
+        audit.doubt(
+            held_back.PARAMETERS_BY_HAND, use.node, "a setting of this optimizer depends on the size of a shard"
+        )
     for group in only(Container, audit.run.unpacked(optimizer.get("param_groups"))):
         items = audit.run.unpacked(group.fields.get("params", set()))
         _check_group(audit, use, [item for item in items if not isinstance(item, Container | Const)])
@@ -97,6 +102,17 @@ EXAMPLES = [
     Example(
         "a plain parameter in the same group",
         "model = FSDP(mlp())\ntrain(model, sgd([*model.parameters(), nn.Parameter(torch.ones(1))]))",
+        "fs_compat FS304",
+        "torch",
+    ),
+    Example(
+        "a rate from the size of the shards",
+        """
+        model = FSDP(mlp())
+        optimizer = sgd(model.parameters())
+        optimizer.param_groups[0]["lr"] = 1 / sum(p.numel() for p in model.parameters())
+        train(model, optimizer)
+        """,
         "fs_compat FS304",
         "torch",
     ),

@@ -4,7 +4,7 @@ import ast
 
 from codemods.analysis.changes import EditArguments, UseTorchName
 from codemods.analysis.review import quote
-from codemods.engine import modules, syntax, vocabulary
+from codemods.engine import modules, reaching, syntax, vocabulary
 from codemods.engine.follow import contents
 from codemods.engine.roles import Role
 from codemods.engine.run import Action, Use
@@ -65,6 +65,9 @@ def _check_parameters(audit: Audit, use: Use) -> None:
     held = contents(use.subject)
     if only(Shard, held):
         audit.doubt(held_back.PARAMETERS_BY_HAND, use.node, "these parameters are sharded already")
+    elif not _is_under_ddp(audit, use):
+        message = "these gradients may differ between ranks, and each parameter gets another rank's now"
+        audit.doubt(held_back.PARAMETERS_BY_HAND, use.node, message)
     for group in only(Container, audit.run.unpacked(use.given(0, "params"))):
         if group.kind == "dict" and not all(map(_is_list, group.fields.get("params", ()))):
             audit.doubt(held_back.OPTIONS, group.site, "torch would use up an iterator in a group, and train nothing")
@@ -95,27 +98,39 @@ def members(audit: Audit, use: Use) -> bool:
         return False
     is_known = isinstance(call, ast.Call) and use.name == "load_state_dict"
     if isinstance(call, ast.Call) and use.name == "state_dict":
-        is_known = not call.args and not call.keywords
+        is_known = not call.args and not call.keywords and not _is_kept_to_load(call)
     elif isinstance(call, ast.Call) and use.name == "consolidate_state_dict":
         is_known = isinstance(syntax.argument(call, 0, "recipient_rank"), ast.Constant | None)  # Not -1, for all.
         if call.keywords:
             audit.changes.append(EditArguments(call, {"recipient_rank": "to"}))
     elif isinstance(call, ast.Call) and use.name == "clip_grad_norm":
-        is_known = len(call.args) < 3 and not syntax.keyword(call, "filter_params_fn") and _is_under_ddp(audit, use)
+        is_known = len(call.args) < 3 and not syntax.keyword(call, "filter_params_fn")
         audit.respell(call, "$clip_optimizer_grad_norm_($self, $arguments)")
     if not is_known:
         audit.refuse(held_back.NO_EQUIVALENT, call, f"{quote(call)} has no equivalent in torch")
     return True
 
 
+def _is_kept_to_load(call: ast.Call) -> bool:
+    """One rank's share of such a snapshot goes on training, and the shares are others now."""
+    target = syntax.assigned_to(call)
+    takers = map(syntax.call_taking, reaching.reads_of(target) if isinstance(target, ast.Name) else [])
+    return any(taker and syntax.last_name(taker.func) == "load_state_dict" for taker in takers)
+
+
 def _is_under_ddp(audit: Audit, use: Use) -> bool:
-    """Then every rank has the gradients of which each took its share of the norm."""
-    synced: set[Value] = set()
-    for other in audit.run.uses:
-        if other.action is Action.PASS and other.name == vocabulary.DDP:
-            synced.update(modules.tree(other.subject))
+    """Whether DDP holds all the optimizer's parameters that are in sight, and every forward with gradients uses it."""
+    calls = [other for other in audit.run.uses if other.action is Action.CALL]
+    wrappers = [other for other in calls if other.name in (vocabulary.DDP, "ShardedDataParallel")]
+    wrapped = {module for other in wrappers for module in other.given(0, "module") if modules.is_module(module)}
+    synced = {part for module in wrapped for part in modules.tree(module)}
+    through_ddp = {other.node for other in calls if getattr(other.subject, "path", "") == vocabulary.DDP}
+    if any(
+        other.subject in wrapped and other.moment.has_gradients and other.node not in through_ddp for other in calls
+    ):
+        return False
     parameters = [item.original or item for item in contents(use.subject) if modules.is_parameter(item)]
-    return bool(parameters) and synced.issuperset(parameters)
+    return bool(wrappers) and synced.issuperset(parameters)
 
 
 def _training(arguments: str, net: str = "mlp()", moved: str = "net", then: str = "") -> str:
@@ -152,4 +167,5 @@ EXAMPLES = [
     Example(
         "a member of its own", _training("net.parameters()", then="optimizer.refresh_trainable()"), "fs_compat FS201"
     ),
+    Example("a module outside DDP", _training("[*net.parameters(), *mlp().parameters()]"), "fs_compat FS304"),
 ]

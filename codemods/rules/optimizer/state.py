@@ -16,7 +16,7 @@ from codemods.engine.values import (
     only,
 )
 from codemods.report.catalog import attention, held_back
-from codemods.rules.audit import Audit, is_method, is_root
+from codemods.rules.audit import Audit, is_method, is_root, made_by
 from codemods.rules.ranks import one_rank_guard
 from codemods.rules.registry import Example, claims
 
@@ -34,7 +34,7 @@ def unchanged(audit: Audit, use: Use) -> bool:
     if not _keeps_format(audit) or not isinstance(use.subject, Object):
         return False
     if use.subject.path == vocabulary.STATE:
-        return syntax.last_name(getattr(use.subject.site, "func", use.node)) == "state_dict"
+        return made_by(use) == "state_dict"
     return use.action in (Action.READ, Action.METHOD) and use.name in (*_TEMPLATES, "state")
 
 

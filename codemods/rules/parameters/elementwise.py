@@ -59,8 +59,10 @@ def _is_same_on_all_ranks(audit: Audit, node: ast.AST, met: set[ast.AST]) -> boo
         if not is_pure:
             return False
         parts = [*node.args]
-    elif not isinstance(node, ast.BinOp | ast.UnaryOp | ast.IfExp):
-        return True  # A constant, a setting or an argument.
+    elif not isinstance(node, ast.BinOp | ast.UnaryOp | ast.IfExp | ast.Subscript):
+        return syntax.last_name(node) != "shape"  # A constant or a setting.
+    elif isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant) and isinstance(node.slice.value, str):
+        return True
     return all(_is_same_on_all_ranks(audit, part, met) for part in parts)
 
 

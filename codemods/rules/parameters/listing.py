@@ -1,8 +1,9 @@
 """Getting the shards, and going through them. fairscale had one for each flat unit, and torch one per parameter."""
 
 import ast
+import re
 
-from codemods.engine import containers, syntax
+from codemods.engine import containers, reaching, syntax
 from codemods.engine.roles import Role, columns_of
 from codemods.engine.run import Action, Use
 from codemods.engine.values import (
@@ -17,6 +18,7 @@ from codemods.rules.audit import SHARDED_MODULES, Audit, is_method
 from codemods.rules.registry import Example, claims
 
 _IN_ANY_ORDER = {"iter", "list", "tuple", "set", "filter", "map", "itertools.chain", "any", "all", "sum"}
+_GIVES_THE_NEXT = re.compile(r"next|len|(numpy\.)?random\..*|torch\.rand\w*")
 _SAME_FOR_ALL = ("device", "dtype", "is_cuda")
 
 
@@ -70,8 +72,8 @@ def _counts(audit: Audit, loop: ast.AST) -> bool:
         return False
     for node in syntax.walk(loop):
         is_group = any("params" in each.fields and each.site is node for each in only(Container, audit.run.seen[node]))
-        is_position = isinstance(node, ast.Call) and syntax.dotted(node.func) in ("next", "len")
-        if is_group or is_position or isinstance(node, ast.Break | ast.Return):
+        is_position = isinstance(node, ast.Call) and _GIVES_THE_NEXT.fullmatch(syntax.qualified_name(node.func))
+        if is_group or is_position or _outlives(audit, loop, node) or isinstance(node, ast.Break | ast.Return):
             return True
         target = node.target if isinstance(node, ast.AugAssign) else syntax.assigned_to(node)
         value = node.value if isinstance(node, ast.AugAssign) else node
@@ -81,6 +83,14 @@ def _counts(audit: Audit, loop: ast.AST) -> bool:
         if reads_itself or (isinstance(node, ast.AugAssign) and not only(Shard, audit.run.seen[target])):
             return True
     return False
+
+
+def _outlives(audit: Audit, loop: ast.AST, node: ast.AST) -> bool:
+    """Whether a variable still holds the last shard after the loop."""
+    if not isinstance(node, ast.Name) or not isinstance(node.ctx, ast.Store):
+        return False
+    reads = [read for read in reaching.reads_of(node) if only(Shard, audit.run.seen[read])]
+    return not all(syntax.contains(loop, read) for read in reads)
 
 
 @claims(Role.SHARD, Role.PARAMETER)

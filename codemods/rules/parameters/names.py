@@ -46,9 +46,10 @@ def _survives_wrappers(audit: Audit, read: ast.Name) -> bool:
         words = audit.run.seen[call.args[0]]
     else:
         return False
+    start = int(isinstance(above, ast.Attribute))  # The dot before the last word is there on both sides.
     for word in words:
         text = word.value if isinstance(word, Const) else None
-        if not isinstance(text, str) or "." in text[1:] or text.lstrip(".") in _WRAPPER_WORDS:
+        if not isinstance(text, str) or "." in text[start:] or text.lstrip(".") in _WRAPPER_WORDS:
             return False
     return True
 
