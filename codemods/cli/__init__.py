@@ -12,7 +12,7 @@ from codemods.cli.terminal import print_error
 from codemods.report.faults import describe_fault
 
 COMMANDS = {
-    "verify": "show that the old and the new code train alike",
+    "verify": "show that the old and the new code give the same results",
     "convert": "merge or reshard the checkpoints that fairscale wrote",
     "plan": "show how a model would be sharded",
     "explain": "say what a finding's code means",

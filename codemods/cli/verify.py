@@ -14,9 +14,9 @@ from codemods.cli.options import SettingsError, add_rewrite_options, settings_fr
 from codemods.cli.terminal import Palette, Parser, Style, clean, print_error
 from codemods.verify import page
 from codemods.verify.environment import Environment
-from codemods.verify.probe.protocol import Measure
+from codemods.verify.probe.protocol import Call, Measure
 from codemods.verify.request import Request, VerifyError
-from codemods.verify.result import CPU_LIMITS, Result, Verdict, fails, tolerance_text
+from codemods.verify.result import Result, Verdict, fails, tolerance_text
 from codemods.verify.verification import verify
 
 _ENDINGS: dict[Verdict, tuple[int, Style]] = {
@@ -33,8 +33,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser = Parser(
         prog="fs-migrate verify",
         usage="%(prog)s [options] PATH -- SCRIPT [ARGS ...]\n       %(prog)s [options] PATH -- -m MODULE [ARGS ...]",
-        description="Train a few steps on the CPU before and after the migration, and compare losses, gradients,\n"
-        "weights and saved files. Both runs use a copy of PATH.\n\n"
+        description="Run a script briefly before and after the migration, and compare losses, gradients, weights,\n"
+        "outputs and saved files. Both runs use a copy of PATH.\n\n"
         "This RUNS YOUR CODE, with your permissions. Use it only on code that you trust.",
         epilog="exit codes:\n  0 identical, or equal within the tolerance\n  1 different\n  2 could not tell, or error",
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -43,9 +43,18 @@ def build_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("path", type=Path, metavar="PATH", help="the project's folder; the script is named from there")
     add("--against", metavar="REV", help="rewrite nothing, and compare the working tree with this git revision")
+    add("--alias", action="store_true", help="rewrite nothing, and compare fairscale with fs_compat.install()")
     add("--python", default=sys.executable, metavar="PATH", help="the interpreter that has torch (default: this one)")
+    add("--original-python", metavar="PATH", help="run the original with this interpreter, as on an older torch")
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="cuda also reports memory and time (default: cpu)")
     add("--ranks", type=_count, default=Request.ranks, metavar="N", help="for a torchrun script (default: %(default)s)")
     add("--steps", type=_count, default=Request.steps, metavar="N", help="optimizer steps (default: %(default)s)")
+    add(
+        "--calls",
+        type=_count,
+        metavar="N",
+        help=f"module calls in a row, outside training (default: {Request.USUAL_CALLS}, or --steps if that is more)",
+    )
     add(
         "--timeout",
         type=_seconds,
@@ -73,8 +82,13 @@ def main(argv: list[str]) -> int:
     arguments, unknown = parser.parse_known_args(argv[:split])
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)} (the script and its arguments go after --)")
-    if arguments.against is not None and (arguments.target or arguments.unsafe or arguments.exclude):
-        parser.error("--against rewrites nothing, so --target, --unsafe and --exclude have no meaning with it")
+    if arguments.alias and arguments.against is not None:
+        parser.error("--alias and --against are two ways to choose what is compared; give one")
+    if (arguments.alias or arguments.against is not None) and (
+        arguments.target or arguments.unsafe or arguments.exclude
+    ):
+        option = "--alias" if arguments.alias else "--against"
+        parser.error(f"{option} rewrites nothing, so --target, --unsafe and --exclude have no meaning with it")
     handlers = {number: signal.signal(number, _exit_in_order) for number in (signal.SIGTERM, signal.SIGHUP)}
     try:
         result = _verify(arguments, argv[split + 1 :])
@@ -110,9 +124,12 @@ def _verify(arguments: argparse.Namespace, command: list[str]) -> Result:
         arguments.steps,
         arguments.timeout,
         arguments.writable,
+        arguments.calls,
+        arguments.alias,
+        arguments.original_python,
     )
     try:
-        with Environment(arguments.python, outside=arguments.path) as environment:
+        with Environment(arguments.python, arguments.path, arguments.device) as environment:
             return verify(request, environment, _show_status, _warn)
     finally:
         _show_status("")
@@ -145,24 +162,54 @@ def _show_status(text: str) -> None:
 
 def _lines(result: Result, paint: Palette) -> Iterator[str]:
     yield paint(clean(f"{result.command} and {result.subject}"), "bold")
-    if (rows := result.rows()) and result.comparison:
-        yield ""
-        yield paint("step  original loss  rewrite's loss  loss error  gradient error  weight error", "dim")
-        first_bad = result.differences[0]["step"] if result.differences else 0
-        for row in rows:
-            if row.step in (1, first_bad, len(rows)) or row.step % math.ceil(len(rows) / _MOST_ROWS) == 0:
-                old, new = ("-" if loss is None else f"{loss:.7g}" for loss in row.losses)
-                errors = zip((row.loss, row.gradients, row.weights), (10, 14, 12), strict=True)
-                yield f"{row.step:>4}  {old:>13}  {new:>14}  " + "  ".join(_cell(*error, paint) for error in errors)
+    verdict = paint(f"{result.verdict.value.capitalize()}.", "bold", _ENDINGS[result.verdict][1])
+    if result.scope:
+        yield f"{verdict} {result.scope}"
+    if result.comparison and (result.rows() or result.comparison["calls"]):
+        yield from _steps(result, paint)
+        yield from _calls(result.comparison["calls"], paint)
         yield paint(tolerance_text(result.comparison), "dim")
+    if costs := result.cost_rows():
+        yield from ["", paint(f"{'':15}  {'original':>12}  {'rewrite':>12}", "dim")]
+        yield from (f"{what:15}  {old:>12}  {new:>12}" for what, old, new in costs)
     for excerpt in result.excerpts:
         yield from ["", paint(clean(f"{excerpt.title}:"), "bold"), *(f"  {clean(line)}" for line in excerpt.lines)]
     yield from _items("Differences in the first step that has any", result.differences_in_brief(), paint)
     yield from _items("fairscale itself is wrong here, which may be the cause", result.fairscale_faults, paint)
+    yield from _items(*result.evidence(), paint, most=len(result.doubts))
     yield from _items("Not compared", result.not_compared, paint)
-    yield from _items("Notes", [*result.notes, CPU_LIMITS], paint)
-    verdict = paint(f"{result.verdict.value.capitalize()}.", "bold", _ENDINGS[result.verdict][1])
+    yield from _items("Notes", result.all_notes, paint)
     yield from ["", f"{verdict} {clean(result.summary)}"]
+
+
+def _steps(result: Result, paint: Palette) -> Iterator[str]:
+    if not (rows := result.rows()):
+        return
+    yield from ["", paint("step  original loss  rewrite's loss  loss error  gradient error  weight error", "dim")]
+    first_bad = result.differences[0]["step"] if result.differences else 0
+    for row in rows:
+        if row.step == first_bad or _is_shown(row.step, len(rows)):
+            old, new = ("-" if loss is None else f"{loss:.7g}" for loss in row.losses)
+            errors = f"{_cell(row.gradients, 14, paint)}  {_cell(row.weights, 12, paint)}"
+            if row.skipped:
+                errors = "skipped for overflow".rjust(28)
+            yield f"{row.step:>4}  {old:>13}  {new:>14}  {_cell(row.loss, 10, paint)}  {errors}"
+
+
+def _calls(calls: list[Call], paint: Palette) -> Iterator[str]:
+    if calls:
+        yield from ["", paint("call  output error  module", "dim")]
+    for number, call in enumerate(calls, 1):
+        if _is_shown(number, len(calls)):
+            error = f"{call['error']:.1e}" if call["error"] else "0"
+            what = ", ".join(
+                filter(None, [call["module"], call["place"], f"after step {call['step']}" * bool(call["step"])])
+            )
+            yield f"{number:>4}  {error:>12}  {clean(what)}"
+
+
+def _is_shown(number: int, total: int) -> bool:
+    return number in (1, total) or number % math.ceil(total / _MOST_ROWS) == 0
 
 
 def _cell(measure: Measure | None, width: int, paint: Palette) -> str:
@@ -172,10 +219,10 @@ def _cell(measure: Measure | None, width: int, paint: Palette) -> str:
     return paint(f"! {figure}".rjust(width), "red") if fails(measure) else figure.rjust(width)
 
 
-def _items(title: str, items: Sequence[str], paint: Palette) -> Iterator[str]:
+def _items(title: str, items: Sequence[str], paint: Palette, most: int = _MOST_ITEMS) -> Iterator[str]:
     if items:
         yield from ["", paint(f"{title}:", "bold")]
-        shown = items if len(items) <= _MOST_ITEMS else items[: _MOST_ITEMS - 1]
+        shown = items if len(items) <= most else items[: most - 1]
         yield from (f"  - {clean(item)}" for item in shown)
         if len(shown) < len(items):
             yield f"  and {len(items) - len(shown)} more, which --output-format json lists"

@@ -16,16 +16,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from codemods.verify.probe.protocol import JOB_VARIABLE, PACKAGE, Comparison, Exit, Isolation, Job
+from codemods.verify.probe.protocol import JOB_VARIABLE, PACKAGE, Comparison, Device, Exit, Installed, Isolation, Job
 from codemods.verify.request import VerifyError
 
-_OLD_PYTHON, _NO_TORCH = 3, 4
+_OLD_PYTHON, _NO_TORCH, _OLD_TORCH = 3, 4, 5
 _START = f"""
 import sys
-if sys.version_info < (3, 10): sys.exit({_OLD_PYTHON})
+if sys.version_info < (3, 8): sys.exit({_OLD_PYTHON})
 del sys.path[0]
 import importlib.util
 if not importlib.util.find_spec("torch"): sys.exit({_NO_TORCH})
+import torch
+if [int(number) for number in torch.__version__.split(".")[:2]] < [1, 12]: sys.exit({_OLD_TORCH})
 from {PACKAGE}.host import serve
 serve(sys.argv[1], int(sys.argv[2]))
 """
@@ -45,7 +47,6 @@ if hidden and hidden.loader:
     exec(hidden.loader.get_code("sitecustomize"), dict(__name__="sitecustomize", __file__=hidden.origin))
 """
 _VARIABLES = {
-    "CUDA_VISIBLE_DEVICES": "",
     "GIT_OPTIONAL_LOCKS": "0",
     "MKL_NUM_THREADS": "1",
     "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",
@@ -57,21 +58,33 @@ _VARIABLES = {
     "TORCH_COMPILE_DISABLE": "1",
     "WANDB_MODE": "disabled",
 }
+_DEVICE_VARIABLES = {
+    "cpu": {"CUDA_VISIBLE_DEVICES": ""},
+    "cuda": {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"},  # Or asking for GPUs starts CUDA, which forked ranks then cannot.
+}
 _FROM_A_LAUNCHER = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", JOB_VARIABLE}
 
 
 class Environment:
     """A context that leaves no process and no file behind. The interpreter starts with the first job."""
 
-    def __init__(self, python: str = sys.executable, outside: Path | None = None) -> None:
-        """Scratch files are kept out of the folder `outside`."""
+    def __init__(
+        self,
+        python: str = sys.executable,
+        outside: Path | None = None,
+        device: Device = "cpu",
+        option: str = "--python",
+    ) -> None:
+        """Scratch files are kept out of the folder `outside`. Errors name `option` as the way to choose another."""
         if sys.platform == "win32":
             raise VerifyError("verify forks its ranks, which Windows cannot do; run it under WSL")
         found = shutil.which(os.path.join(python, "bin", "python") if os.path.isdir(python) else python)
         if not found:
-            raise VerifyError(f"{python} is not a program; --python takes the path of a Python interpreter")
+            raise VerifyError(f"{python} is not a program; {option} takes the path of a Python interpreter")
         self.python = os.path.abspath(found)
+        self.device = device
         self._outside = outside
+        self._option = option
         self._host: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> "Environment":
@@ -100,6 +113,11 @@ class Environment:
         reply: Isolation = self._ask({"isolation": None})
         return reply
 
+    @functools.cached_property
+    def installed(self) -> Installed:
+        reply: Installed = self._ask({"installed": None})
+        return reply
+
     def run(self, job: Job) -> Exit:
         reply: Exit = self._ask({"run": job})
         return reply
@@ -124,7 +142,8 @@ class Environment:
             (tools / "lent" / "fs_compat").symlink_to(Path(runtime.origin).parent)
         given = [os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
         variables = {name: value for name, value in os.environ.items() if name not in _FROM_A_LAUNCHER}
-        variables |= {**_VARIABLES, "PYTHONPATH": os.pathsep.join([str(tools), *given]), "TMPDIR": str(self.scratch)}
+        variables |= _VARIABLES | _DEVICE_VARIABLES[self.device]
+        variables |= {"PYTHONPATH": os.pathsep.join([str(tools), *given]), "TMPDIR": str(self.scratch)}
         reading, writing = os.pipe()
         self._replies = open(reading, "rb")  # noqa: SIM115
         with open(self.scratch / "output", "wb") as output, open(writing, "wb"), _uninterrupted():
@@ -147,10 +166,12 @@ class Environment:
             return json.loads(line)
         status = self._host.wait()
         if status == _OLD_PYTHON:
-            raise VerifyError(f"{self.python} is older than Python 3.10, which verify needs")
+            raise VerifyError(f"{self.python} is older than Python 3.8, which verify needs")
+        if status == _OLD_TORCH:
+            raise VerifyError(f"{self.python} has a torch older than 1.12, which verify needs")
         if status == _NO_TORCH:
             raise VerifyError(
-                f"{self.python} has no torch. Name your training environment with --python PATH, or install it: "
+                f"{self.python} has no torch. Name your training environment with {self._option} PATH, or install it: "
                 + self.install_command("torch", "numpy")
             )
         said = (self.scratch / "output").read_text(errors="replace").strip().splitlines()[-3:]

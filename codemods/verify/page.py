@@ -8,7 +8,7 @@ from pathlib import Path
 from codemods.report.escaping import clean
 from codemods.verify import charts
 from codemods.verify.probe.protocol import Measure, Quantity
-from codemods.verify.result import CPU_LIMITS, GRADIENTS, WEIGHTS, Result, describe, fails, tolerance_text, worst
+from codemods.verify.result import GRADIENTS, WEIGHTS, Result, describe, fails, tolerance_text, worst
 
 _DECADES = 9  # An error bar spans from 1e-9 to 1.
 _DIFF_CLASSES = {"--- ": "file", "+++ ": "file", "@@": "hunk", "+": "added", "-": "removed"}
@@ -19,19 +19,22 @@ def render(result: Result) -> str:
     sections = [
         *(_section(e.title, f"<pre>{'<br>'.join(map(_text, e.lines))}</pre>") for e in result.excerpts),
         _list("fairscale itself is wrong here, which may be the cause", result.fairscale_faults),
+        _list(*result.evidence()),
         _charts(result),
+        _costs(result),
         _list("Differences in the first step that has any", result.differences_in_brief()),
         _table("Error by parameter", result.measures, {"Gradient": GRADIENTS, "Weights": WEIGHTS}),
+        _table("Outputs", result.measures, {"Error": (Quantity.OUTPUT,)}),
         _list("Not compared", result.not_compared),
         _table("Saved data", result.measures, {"Error": (Quantity.SAVED,)}),
-        _list("Notes", [*result.notes, CPU_LIMITS]),
+        _list("Notes", result.all_notes),
         _section("The change", f'<pre class="diff">{"".join(map(_diff_line, result.diff))}</pre>'),
     ]
     return string.Template((here / "report.html").read_text(encoding="utf-8")).substitute(
         style=(here / "report.css").read_text(encoding="utf-8"),
         tone=result.verdict.name.lower(),
         verdict=result.verdict.value.capitalize(),
-        summary=_text(result.summary),
+        summary=_text(f"{result.summary} {result.scope}".strip()),
         command=_text(result.command),
         subject=_text(result.subject),
         sections="\n".join(filter(None, sections)),
@@ -61,6 +64,16 @@ def _charts(result: Result) -> str:
         + _section("Largest relative error", charts.errors(errors))
         + f'</div><p class="quiet">{_text(tolerance_text(result.comparison))}</p>'
     )
+
+
+def _costs(result: Result) -> str:
+    rows = [
+        f'<tr><th scope="row">{what}</th><td>{old}</td><td>{new}</td></tr>' for what, old, new in result.cost_rows()
+    ]
+    if not rows:
+        return ""
+    head = '<tr><td></td><th scope="col">Original</th><th scope="col">Rewrite</th></tr>'
+    return _section("Cost", f"<table><thead>{head}</thead><tbody>{''.join(rows)}</tbody></table>")
 
 
 def _table(title: str, measures: list[Measure], columns: dict[str, tuple[Quantity, ...]]) -> str:

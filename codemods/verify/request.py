@@ -25,6 +25,11 @@ class Request:
     steps: int = 5
     timeout: float = 600
     writable: Sequence[Path] = ()
+    calls: int | None = None  # The default is USUAL_CALLS, or `steps` if that is more.
+    alias: bool = False
+    original_python: str | None = None
+
+    USUAL_CALLS = 20
 
 
 def writable_folders(request: Request, project: Path) -> list[Path]:
@@ -58,6 +63,6 @@ def locate(request: Request) -> tuple[Path, list[str]]:
         script = (base / name).parent.resolve() / Path(name).name
         if script.is_file() and script.is_relative_to(project) and folder.is_relative_to(project):
             if script.suffix in (".sh", ".ipynb"):
-                raise VerifyError(f"{name} is not a Python script; name the script that trains")
+                raise VerifyError(f"{name} is not a Python script; name the script that runs the model")
             return project, [str(script.relative_to(project)), *command[1:]]
     raise VerifyError(f"there is no script {name} in {request.path}")

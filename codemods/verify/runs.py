@@ -5,13 +5,17 @@ import itertools
 import linecache
 import os
 import re
+import shutil
 import signal
+import statistics
 from pathlib import Path
 
 from codemods.verify.probe.journal import Journal
 from codemods.verify.probe.protocol import PACKAGE, Exit, Job
-from codemods.verify.result import Excerpt, count
+from codemods.verify.result import Cost, Excerpt, count
 
+ORIGINAL, REWRITE = "original", "rewrite"
+_FULL_DISK_BYTES = 1 << 20
 _OUTPUT_LINES = 25
 _OUTPUT_BYTES = 16_000
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
@@ -34,6 +38,12 @@ class Run:
         return self.exit["ending"] in ("crashed", "hung")
 
     @property
+    def lacked_room(self) -> bool:
+        """The records may fill the disk, and leave it to a write of the script's to fail."""
+        is_full = self.failed and shutil.disk_usage(self.folder).free < _FULL_DISK_BYTES
+        return is_full or self.exit["ending"] == "no_room"
+
+    @property
     def raised_after_loop(self) -> bool:
         """Whether it failed only once its loop was ended early, and not for a call that some ranks never make."""
         steps = [event["pid"] for event in self.journal.events("step")]
@@ -47,8 +57,24 @@ class Run:
     def values(self, kind: str, field: str) -> list[str]:
         return list(dict.fromkeys(event[field] for event in self.journal.events(kind)))
 
+    def cost(self) -> Cost:
+        """Of a step, or without any of a call. The first is left out, since it also warms up."""
+        events = [event for event in self.journal.events("step") if not event["skipped"]] or self.journal.events("call")
+        by_process: dict[int, list[float]] = {}
+        for event in events:
+            by_process.setdefault(event["pid"], []).append(event["seconds"])
+        # The rank that is first to finish its record then waits for the others, so the shortest time is the true one.
+        seconds = [min(times) for times in zip(*by_process.values(), strict=False)]
+        peak = max((event["peak"] for event in self.journal.events("step", "call", "save")), default=0)
+        return Cost(peak, statistics.median(seconds[1:] or seconds) if seconds else None)
+
     def failure(self) -> tuple[str, list[Excerpt]]:
         """A sentence on what went wrong, and the evidence."""
+        if self.lacked_room:
+            return (
+                f"verify ran out of room for its own records in {self.folder.parents[2]}, which is no fault of the "
+                "script. Set TMPDIR to a larger disk, or use a smaller model, fewer --steps or fewer --calls."
+            ), []
         ranks = self.journal.ranks()
         if self.exit["ending"] == "hung":
             return f"The {self.side} did not end within {self.job['timeout']:g} seconds (--timeout).", self._stacks()

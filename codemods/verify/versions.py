@@ -13,7 +13,9 @@ from codemods.files.selection import select
 from codemods.migrate import plan
 from codemods.report.findings import Severity
 from codemods.verify.request import Request, VerifyError
+from codemods.verify.result import Doubt
 
+_OVERRULED = " (rewritten anyway"
 _FILE_MODES = ("100644", "100755", "000000")  # The last is a file that is absent.
 
 
@@ -25,6 +27,13 @@ class Versions:
     rewritten: dict[str, bytes | None]
     needs_fairscale: bool
     notes: list[str]
+    doubts: list[Doubt] = dataclasses.field(default_factory=list)
+
+    def doubted_lines(self) -> dict[str, list[int]]:
+        lines: dict[str, list[int]] = {}
+        for doubt in self.doubts:
+            lines.setdefault(doubt.file, []).append(doubt.line)
+        return lines
 
     def changed_lines(self, script: str) -> dict[str, list[int]]:
         """The lines of the rewritten Python files that are new."""
@@ -50,13 +59,23 @@ def by_rewriting(request: Request, project: Path) -> Versions:
         if finding.kind.severity is Severity.ERROR
     ]
     if not changes:
-        advice = "; ".join(problems) or "if it is migrated already, name the revision before that with --against REV"
+        advice = "; ".join(problems) or (
+            "if it is migrated already, name the revision before that with --against REV; "
+            "if a library imports fairscale for it, pass --alias"
+        )
         raise VerifyError(f"fs-migrate would change nothing in {request.path}: {advice}")
+    doubts = []
+    for finding in migration.findings:
+        message, overruled, _ = finding.message.partition(_OVERRULED)
+        if overruled:
+            file = os.path.relpath(finding.location.path, project)
+            doubts.append(Doubt(finding.kind.code, file, finding.location.line, message))
     return Versions(
         original={name: change.old for name, change in changes.items()},
         rewritten={name: change.new for name, change in changes.items()},
         needs_fairscale=migration.needs_fairscale,
         notes=[f"The rewrite passed over {problem}" for problem in problems],
+        doubts=doubts,
     )
 
 

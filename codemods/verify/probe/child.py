@@ -1,7 +1,8 @@
 """Turn a fresh process into one that runs the user's script under watch."""
 
+from __future__ import annotations
+
 import atexit
-import faulthandler
 import importlib.machinery
 import json
 import multiprocessing
@@ -11,16 +12,14 @@ import signal
 import sys
 import tempfile
 import threading
-import traceback
 import types
 from pathlib import Path
 from typing import Any
 
 from . import detours, imports, isolation, loops, writes
 from .journal import Journal, flush_output
+from .output import keep_output_apart, print_traceback
 from .protocol import JOB_VARIABLE, Job
-
-STACK_SIGNAL = signal.SIGURG  # Cluster scripts take SIGUSR1 and SIGUSR2 for themselves.
 
 
 def run_script(job: Job, rank: int, shared_before: list[str]) -> None:
@@ -30,7 +29,8 @@ def run_script(job: Job, rank: int, shared_before: list[str]) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     keep_output_apart(journal)
     tempfile.tempdir = os.environ["TMPDIR"] = tempfile.mkdtemp(dir=job["folder"], prefix="")
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(tempfile.tempdir, "inductor")  # Importing torch has set it.
+    for cache in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"):  # Elsewhere they are read-only.
+        os.environ[cache] = os.path.join(tempfile.tempdir, cache)
     os.environ[JOB_VARIABLE] = str(journal.folder / "job")
     if rank == 0:
         (journal.folder / "job").write_text(json.dumps(job))
@@ -39,13 +39,16 @@ def run_script(job: Job, rank: int, shared_before: list[str]) -> None:
         journal.write("rank", rank=rank)
     status = 0
     try:
-        isolation.confine(job["isolation"], [*job["writable"], job["folder"]], shared_before)
+        writable = [*job["writable"], job["folder"]]
+        if job["device"] == "cuda":
+            writable.append("/proc")  # The driver names its threads there.
+        isolation.confine(job["isolation"], writable, shared_before)
         os.chdir(job["copy"])
         _watch(job, journal)
         _execute(job)
     except SystemExit as stop:
         status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
-        if not isinstance(stop.code, int | None):
+        if not isinstance(stop.code, (int, type(None))):
             print(stop.code, file=sys.stderr)
     except BaseException as error:
         print_traceback(error)
@@ -62,8 +65,10 @@ def join_job() -> None:
     job = json.loads(Path(os.environ[JOB_VARIABLE]).read_text())
     journal = Journal(job["folder"])
     _watch(job, journal)
-    if (script := os.path.relpath(sys.argv[0] or ".", job["copy"])) in job["watched"]:
-        journal.write("loaded", file=script, lines=[])  # Python compiles its main script past every hook.
+    script = os.path.relpath(sys.argv[0] or ".", job["copy"])
+    journal.write("unwatched", file=script)  # Python compiles its main script past every hook.
+    if script in job["watched"]:
+        journal.write("loaded", file=script, lines=[])
     atexit.register(journal.write, "exit", status=0)
 
     def report(kind: type[BaseException], error: BaseException, _: object) -> None:
@@ -71,27 +76,6 @@ def join_job() -> None:
         journal.write("exit", status=1)
 
     sys.excepthook = report
-
-
-def keep_output_apart(journal: Journal) -> None:
-    """Give this process its own files for output and for its stack."""
-    flush_output()
-    output = os.open(journal.output_file(os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(output, 1)
-    os.dup2(output, 2)
-    faulthandler.enable(output)
-    stack = os.open(journal.stack_file(os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    faulthandler.register(STACK_SIGNAL, stack, all_threads=False)
-
-
-def print_traceback(error: BaseException) -> None:
-    """Print it where the command will look. Of the frames outside the project, the last few are enough."""
-    report = traceback.TracebackException.from_exception(error)
-    frames = [frame for frame in report.stack if not frame.filename.startswith((os.path.dirname(__file__), "<frozen "))]
-    scratch = os.path.dirname(os.environ[JOB_VARIABLE])
-    report.stack[:] = [frame for frame in frames[:-2] if frame.filename.startswith(scratch)] + frames[-2:]
-    flush_output()
-    os.write(2, "".join(report.format()).encode(errors="replace"))
 
 
 def _torchrun_variables(rank: int, size: int) -> dict[str, str]:
@@ -119,6 +103,11 @@ def _watch(job: Job, journal: Journal) -> None:
         instruments.install(job, journal, finders, training, guard)
 
     finders.after_import("torch", instrument_torch)
+    if job["fairscale"] == "alias":
+        importlib.import_module("fs_compat").install()
+    elif job["fairscale"] == "real":
+        alias = "fs_compat._install"
+        finders.after_import(alias, lambda: setattr(sys.modules[alias], "install", lambda: None))
 
 
 def _execute(job: Job) -> None:

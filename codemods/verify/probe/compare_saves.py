@@ -1,20 +1,24 @@
-"""Compare what two runs passed to `torch.save`."""
+"""Compare what two runs saved."""
+
+from __future__ import annotations
 
 import collections
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Dict, List
 
 import torch
 
 from .compare_steps import Steps
+from .leaves import compare_leaf, scale_of
 from .protocol import Comparison, Measure, Quantity
 from .saves import METADATA, SHARDS, SaveRecord, parameter_named
-from .tolerances import FLOOR, norm, relative_error, typical
+from .tolerances import FLOOR, norm, typical
 
-Saves = dict[int, list[SaveRecord]]
+Saves = Dict[int, List[SaveRecord]]
 _LAST_KEY = re.compile(r"\['([^']*)'\]$")
+_RANK_OR_STEP = re.compile(r"(?<![#\d])\d+")  # After a "#", a number tells buffers apart.
 _ROUNDINGS = 4
 
 
@@ -40,18 +44,23 @@ def _pairs(original: Saves, rewritten: Saves) -> Iterator[tuple[int, SaveRecord 
     for rank in sorted(original.keys() | rewritten.keys()):
         olds, news = original.get(rank, []), list(rewritten.get(rank, []))
         for old in olds:
-            candidates = _namesakes(old, {rank: news}) or _namesakes(old, rewritten)
+            candidates = _namesakes(old, {rank: news}) or _at_same_path(old, rewritten)
             candidates = candidates or [
                 new for new in news if new["step"] == old["step"] and not _namesakes(new, original)
             ]
             yield rank, old, next(iter(candidates), None)
             news = [new for new in news if not candidates or new is not candidates[0]]
-        yield from ((rank, next(iter(_namesakes(new, original)), None), new) for new in news)
+        yield from ((rank, next(iter(_at_same_path(new, original)), None), new) for new in news)
 
 
 def _namesakes(save: SaveRecord, saves: Saves) -> list[SaveRecord]:
     key = (save["file"], save["step"])
     return [other for others in saves.values() for other in others if (other["file"], other["step"]) == key]
+
+
+def _at_same_path(save: SaveRecord, saves: Saves) -> list[SaveRecord]:
+    """On another rank, a buffer or a file in a folder of that rank's own is not the same one."""
+    return [other for other in _namesakes(save, saves) if other["path"] == save["path"]]
 
 
 class _Pair:
@@ -60,7 +69,7 @@ class _Pair:
     ) -> None:
         known = old or new
         assert known
-        nothing = SaveRecord(file="", step=0, leaves={}, layouts={})
+        nothing = SaveRecord(file="", path="", step=0, leaves={}, layouts={})
         self.step, self._file = known["step"], known["file"]
         self._rank, self._old, self._new = rank, old or nothing, new or nothing
         self._steps, self._notes = steps, notes
@@ -74,9 +83,9 @@ class _Pair:
             isinstance(leaf, torch.Tensor) and leaf.is_floating_point() for leaf in plain
         )
         if may_be_unreached or side == "rewrite" or is_per_rank:
-            self._notes.append(f"{self._file}: only the {side} passed it to torch.save.")
+            self._notes.append(f"{self._file}: only the {side} saved it.")
         else:
-            yield self._mismatch("", "the rewrite never passes it to torch.save")
+            yield self._mismatch("", "the rewrite never saves it")
 
     def compare_leaves(self) -> Iterator[Measure]:
         skipped = list(self._reformatted)
@@ -132,23 +141,14 @@ class _Pair:
         return old == new
 
     def _compare_leaf(self, path: str, old: Any, new: Any, floor: float) -> Measure:
-        if isinstance(old, float) and isinstance(new, float):
-            error = relative_error(*torch.tensor([old, new], dtype=torch.float64), abs(old))  # type: ignore[call-arg]
-            return self._measure(path, error, self._tolerance.later, f"{new:.6g} in place of {old:.6g}")
-        if _describe(old) != _describe(new):
-            return self._mismatch(path, f"{_describe(new)[:100]} in place of {_describe(old)[:100]}")
-        if not isinstance(old, torch.Tensor):
-            return self._measure(path, 0.0, 0.0, "")
-        scale = max(norm(old), floor * math.sqrt(old.numel()))
-        if not old.is_floating_point():
-            return self._measure(path, 0.0, 0.0, "") if old.equal(new) else self._mismatch(path, "its values differ")
-        limit = self._tolerance.later
-        if scale and (name := parameter_named(_last_key(path), self._steps.distances)):
+        limit = self._tolerance.later if self._steps.distances else self._tolerance.first
+        name = parameter_named(_last_key(path), self._steps.distances)
+        if name and isinstance(old, torch.Tensor) and old.is_floating_point() and (scale := scale_of(old, floor)):
             # The live weights have been judged already; their copies may be no further apart than they were.
             limit = 2 * self._steps.distances[name] / scale + _ROUNDINGS * torch.finfo(old.dtype).eps
             if any(self._steps.distances.values()):
                 limit = max(limit, self._tolerance.first)
-        return self._measure(path, relative_error(old.double(), new.double(), scale), limit, "")
+        return self._measure(path, *compare_leaf(old, new, limit, floor))
 
     def _mismatch(self, path: str, detail: str) -> Measure:
         return self._measure(path, math.inf, 0.0, detail)
@@ -168,20 +168,14 @@ def _last_key(path: str) -> str:
     return found[1] if (found := _LAST_KEY.search(path)) else ""
 
 
-def _describe(leaf: Any) -> str:
-    if isinstance(leaf, torch.Tensor):
-        return f"a {str(leaf.dtype).removeprefix('torch.')} tensor of shape {list(leaf.shape)}"
-    return repr(leaf)
-
-
 def _totals(saves: Saves, like: SaveRecord, path: str) -> tuple[int, float]:
     """The count and norm of the values in this file and its siblings on other ranks, less padding and copies."""
-    family = re.sub(r"\d+", "", like["file"])
+    family = _RANK_OR_STEP.sub("", like["file"])
     files = {
-        save["file"]: save  # Ranks that write the same file overwrite each other.
+        save["path"]: save  # Ranks that write the same file overwrite each other.
         for others in saves.values()
         for save in others
-        if save["step"] == like["step"] and re.sub(r"\d+", "", save["file"]) == family
+        if save["step"] == like["step"] and _RANK_OR_STEP.sub("", save["file"]) == family
     }
     distinct = {
         (key, int(leaf.count_nonzero()), norm(leaf))

@@ -1,21 +1,23 @@
 """Compare two runs step by step, on every rank."""
 
+from __future__ import annotations
+
 import math
 import statistics
 import sys
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Dict, List, Literal, NamedTuple, Tuple
 
 import torch
 
 from .pieces import Piece, assemble
 from .protocol import Comparison, Measure, Quantity
 from .recorder import StepRecord
-from .tolerances import FLOOR, TOLERANCES, Tolerance, norm, relative_error, typical
+from .tolerances import FLOOR, TOLERANCES, Tolerance, least_precise, norm, relative_error, typical
 
-Records = dict[int, list[StepRecord]]
+Records = Dict[int, List[StepRecord]]
 Field = Literal["start", "gradients", "applied", "weights", "buffers"]
-Pair = tuple[int, torch.Tensor, torch.Tensor]
+Pair = Tuple[int, torch.Tensor, torch.Tensor]
 _NOISE_GAIN = 4  # How much more than its gradient's relative error an element's update may be off.
 
 
@@ -32,7 +34,7 @@ class _Change(NamedTuple):
 
 
 class Steps:
-    def __init__(self, original: Records, rewritten: Records) -> None:
+    def __init__(self, original: Records, rewritten: Records, other_dtypes: list[str]) -> None:
         self.distances: dict[str, float] = {}  # The furthest apart that each parameter has been, and passed.
         self._sides = (original, rewritten)
         self._ranks = sorted(original.keys() & rewritten.keys())
@@ -42,7 +44,9 @@ class Steps:
         self._first_steps: dict[str, int] = {}
         self._wrong_gradients: set[str] = set()
         self._step = 1
-        self.dtype = _least_precise(original)
+        self._skipped: list[int] = []
+        self._drew_alike = True
+        self.dtype = least_precise([*_dtypes(original), *other_dtypes])
         self.tolerance = TOLERANCES[self.dtype]
 
     def compare(self) -> Comparison:
@@ -54,15 +58,24 @@ class Steps:
             dtype=self.dtype,
             tolerance=self.tolerance._asdict(),
             losses=[_mean_losses(side) for side in self._sides],
+            skipped=self._skipped,
+            calls=[],
+            drew_alike=self._drew_alike,
             measures=list(self._measures.values()),
             obstacles=list(self._obstacles),
             not_compared=[],
         )
 
     def _compare_step(self) -> None:
-        tolerance = self.tolerance.at(self._step)
+        tolerance = self.tolerance.at(self._step - len(self._skipped))
+        for rank in self._ranks:
+            old, new = self._records(rank)
+            self._drew_alike &= old["random_state"] == new["random_state"]
+        if self._compare_overflow():
+            self._compare_losses(tolerance.loss)
+            return
         first_limit = tolerance.later if any(self.distances.values()) else tolerance.first
-        self._first_steps |= dict.fromkeys(self._names("start"), self._step)
+        self._first_steps.update(dict.fromkeys(self._names("start"), self._step))
         self._compare_values("start", Quantity.START, tolerance.first)
         self._compare_precision()
         self._compare_values("gradients", Quantity.GRADIENT, first_limit)
@@ -71,6 +84,19 @@ class Steps:
         self._compare_weights(tolerance)
         self._compare_values("buffers", Quantity.BUFFER, tolerance.later)
         self._compare_losses(tolerance.loss)
+
+    def _compare_overflow(self) -> bool:
+        """Whether a scaler has skipped this step anywhere."""
+        is_skipped = False
+        for rank in self._ranks:
+            old, new = (record["skipped"] for record in self._records(rank))
+            is_skipped |= old or new
+            if old and self._step not in self._skipped:
+                self._skipped.append(self._step)
+            if old != new:
+                detail = f"only the {'original' if old else 'rewrite'} skips this step"
+                self._add(Quantity.OVERFLOW, "", rank, math.inf, 0.0, detail)
+        return is_skipped
 
     def _add(self, quantity: Quantity, name: str, rank: int, error: float, limit: float, detail: str = "") -> None:
         key = (self._step, quantity.value, name)
@@ -181,7 +207,7 @@ class Steps:
         starts = [self._pieces(side, self._first_steps[name], "start", name, rank) for side in self._sides]
         if not all(starts):
             return None
-        old_update, new_update = (now - assemble(start) for now, start in zip((old, new), starts, strict=True))
+        old_update, new_update = (now - assemble(start) for now, start in zip((old, new), starts))
         # Adam makes a full step of a gradient that is mere rounding error, so such an element's weight proves nothing.
         noise = self._noise.get((name, rank), self._noise.get((name, self._ranks[0]), torch.zeros(1)))
         settled = new.where((noise <= noise_limit) | ~new.isfinite(), old)
@@ -213,7 +239,7 @@ class Steps:
     def _compare_losses(self, limit: float) -> None:
         for rank in self._ranks:
             old, new = (torch.tensor(record["losses"], dtype=torch.float64) for record in self._records(rank))
-            if not old[-1:].isfinite().all():
+            if not old[-1:].isfinite().all() and self._step not in self._skipped:  # Scaled, it may overflow too.
                 self._obstacles[f"The original's loss is not finite at step {self._step}."] = None
             if len(old) != len(new):
                 detail = f"the step has {len(new)} backward passes in place of {len(old)}"
@@ -236,7 +262,9 @@ class Steps:
                 self._step = min(old[rank], new[rank]) + 1
                 detail = f"the rewrite takes {new[rank]} steps in place of {old[rank]}"
                 self._add(Quantity.LOSS, "", rank, math.inf, self.tolerance.loss, detail)
-        if not self.distances:
+        if self._skipped and len(self._skipped) == min(old.values()):
+            self._obstacles["The scaler skipped every step, since the gradients always overflowed."] = None
+        elif old and not self.distances:
             self._obstacles["No parameter was found on both sides."] = None
 
 
@@ -246,13 +274,12 @@ def _ratio(old: float, new: float, what: str = "it ") -> str:
     return f"{what}is zero in the {'rewrite' if old else 'original'}" if old or new else ""
 
 
-def _least_precise(records: Records) -> str:
-    seen = {
-        dtype for steps in records.values() for step in steps for dtypes in step["dtypes"].values() for dtype in dtypes
-    }
+def _dtypes(records: Records) -> Iterator[str]:
     for steps in records.values():
-        seen |= {str(piece["values"].dtype) for piece in steps[0]["weights"].values() if piece["values"] is not None}
-    return next((name for name in reversed(TOLERANCES) if f"torch.{name}" in seen), "float32")
+        for step in steps:
+            for dtypes in step["dtypes"].values():
+                yield from dtypes
+            yield from (str(piece["values"].dtype) for piece in step["start"].values() if piece["values"] is not None)
 
 
 def _mean_losses(records: Records) -> list[float | None]:

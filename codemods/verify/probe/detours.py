@@ -3,6 +3,8 @@
 This is a convenience. What keeps the real files safe is `isolation.py`, and a write that is missed here is refused.
 """
 
+from __future__ import annotations
+
 import builtins
 import functools
 import glob
@@ -73,7 +75,7 @@ def _replace(module: object, name: str, detour: Function) -> None:
     for functions in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):  # shutil looks them up here.
         if original in functions:
             functions.add(replacement)
-    # Path keeps references of its own, in Python 3.10 and 3.13.
+    # Path keeps references of its own, up to Python 3.10 and in 3.13.
     for holder in (getattr(pathlib, "_NormalAccessor", None), getattr(glob, "_StringGlobber", None)):
         if getattr(holder, name, None) is original:
             setattr(holder, name, staticmethod(replacement))

@@ -1,5 +1,7 @@
 """Notice when the original run meets one of fairscale's own faults. Then a right migration must differ from it."""
 
+from __future__ import annotations
+
 import dataclasses
 import importlib
 import sys
@@ -76,7 +78,7 @@ def watch(job: Job, journal: Journal) -> None:
 
     @around(parallel.ShardedDataParallel, "forward")
     def bucketed(forward: Function, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-        small = zip(wrapper._trainable_params, wrapper._should_bucket_grad, strict=False)
+        small = zip(wrapper._trainable_params, wrapper._should_bucket_grad)
         if wrapper._use_buckets and any(is_bucketed and parameter.grad is None for parameter, is_bucketed in small):
             report(
                 "zero_grad() detaches gradients from the buckets of fairscale's ShardedDataParallel, which then never "
@@ -101,7 +103,7 @@ def _faults_of_call(module: Any, arguments: list[Any]) -> Iterator[str]:
         return
     if any(tensor.requires_grad for tensor in _nested_tensors(arguments)):
         yield f"{_checkpointed(module)} is given tensors inside a container, whose gradients fairscale can lose."
-    if torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16:
+    if torch.bfloat16 in torch_private.autocast_dtypes():
         yield f"{_checkpointed(module)} runs under bfloat16 autocast, and fairscale recomputes it in float16."
 
 
@@ -132,6 +134,6 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
         value = vars(value)
     if isinstance(value, torch.Tensor):
         yield value
-    elif isinstance(value, Mapping | list | tuple):
+    elif isinstance(value, (Mapping, list, tuple)):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _tensors(item)

@@ -1,5 +1,7 @@
 """Decide what the script's imports find: the copy in place of the project, and on the new side no fairscale."""
 
+from __future__ import annotations
+
 import functools
 import importlib.util
 import os
@@ -11,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .journal import Journal
+from .paths import is_within
 from .protocol import Job
 
 
@@ -29,11 +32,13 @@ class Finders:
         self._journal = journal
         self._waiting: dict[str, Callable[[], None]] = {}
         sys.path[:] = [self._in_copy(entry) or entry for entry in sys.path]
+        if job["spare_packages"]:
+            sys.path.append(job["spare_packages"])
         finder: Any
         for finder in sys.meta_path:
             if hasattr(finder, "find_spec"):
                 finder.find_spec = functools.partial(self._adjust, finder.find_spec)
-            if job["hide_fairscale"] and hasattr(finder, "find_distributions"):
+            if job["fairscale"] == "hidden" and hasattr(finder, "find_distributions"):
                 finder.find_distributions = functools.partial(_without_fairscale, finder.find_distributions)
         sys.meta_path.append(self)
 
@@ -56,7 +61,7 @@ class Finders:
         return None
 
     def _adjust(self, find: Callable[..., ModuleSpec | None], name: str, *args: Any, **kwargs: Any) -> Any:
-        if name == "fairscale" and self._job["hide_fairscale"]:
+        if name == "fairscale" and self._job["fairscale"] == "hidden":
             return None
         spec = find(name, *args, **kwargs)
         if spec and spec.has_location and (twin := self._in_copy(spec.origin or "")):
@@ -81,8 +86,8 @@ class Finders:
             return None
         real, project = Path(os.path.realpath(path)), Path(self._job["project"])
         environments = [Path(os.path.realpath(prefix)) for prefix in (sys.prefix, sys.base_prefix)]
-        installed = any(real.is_relative_to(prefix) and not project.is_relative_to(prefix) for prefix in environments)
-        if installed or path.startswith(os.path.dirname(os.path.dirname(__file__))) or not real.is_relative_to(project):
+        installed = any(is_within(real, prefix) and not is_within(project, prefix) for prefix in environments)
+        if installed or path.startswith(os.path.dirname(os.path.dirname(__file__))) or not is_within(real, project):
             return None
         return str(self._job["copy"] / real.relative_to(project))
 

@@ -3,6 +3,8 @@
 These are system calls and not a library's, since the training environment may hold nothing but torch.
 """
 
+from __future__ import annotations
+
 import contextlib
 import ctypes
 import os
@@ -94,7 +96,7 @@ def _set_read_only(path: str, read_only: bool) -> None:
 def _restrict_with_landlock(writable: Sequence[str]) -> None:
     handled = struct.pack("Q", _EVERY_CHANGE)
     ruleset = _call("syscall", _LANDLOCK_CREATE_RULESET, handled, len(handled), 0)
-    allowed = {"/dev": _WRITE_FILE} | dict.fromkeys([SHARED_MEMORY, *writable], _EVERY_CHANGE)
+    allowed = {"/dev": _WRITE_FILE, **dict.fromkeys([SHARED_MEMORY, *writable], _EVERY_CHANGE)}
     for folder, rights in allowed.items():
         descriptor = os.open(folder, os.O_PATH)
         _call("syscall", _LANDLOCK_ADD_RULE, ruleset, _RULE_PATH_BENEATH, struct.pack("=Qi", rights, descriptor), 0)

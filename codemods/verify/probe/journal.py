@@ -1,13 +1,15 @@
 """The events of one run, appended by all of its processes to one file."""
 
+from __future__ import annotations
+
 import json
 import os
 import sys
 import time
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Dict, NoReturn
 
-Event = dict[str, Any]
+Event = Dict[str, Any]
 
 
 class Journal:

@@ -1,4 +1,6 @@
-"""Make every process group a gloo group on this machine, whatever backend and address the script names."""
+"""Make every process group meet on this machine, whatever address the script names, and on the CPU use gloo."""
+
+from __future__ import annotations
 
 import datetime
 import inspect
@@ -11,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from . import old_torch, torch_private
 from .patching import Function, around, change_arguments, replace
 
 _NEVER = datetime.timedelta(days=7)  # The command's own timeout comes first, and shows every rank's stack.
@@ -21,7 +24,7 @@ REDUCTIONS = [
 ]
 
 
-def install(folder: str, join: Callable[[int, int], str]) -> None:
+def install(folder: str, join: Callable[[int, int], str], on_cpu: bool = True) -> None:
     """Ranks meet through files in `folder`. `join(rank, size)` names the file for a new default group."""
     kept: list[object] = []  # A gloo group can hang in its destructor.
     signature = inspect.signature(dist.init_process_group)
@@ -41,7 +44,9 @@ def install(folder: str, join: Callable[[int, int], str]) -> None:
         given = signature.bind(*args, **kwargs).arguments
         rank, size = (_number(name, given) for name in ("rank", "world_size"))
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        init("gloo", store=store(join(rank, size)), rank=rank, world_size=size, timeout=_NEVER)
+        os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+        options = {"backend": "gloo"} if on_cpu else {**given, "init_method": None}
+        init(**{**options, "store": store(join(rank, size)), "rank": rank, "world_size": size, "timeout": _NEVER})
         kept.append(dist.group.WORLD)
 
     @around(dist, "new_group")
@@ -49,10 +54,17 @@ def install(folder: str, join: Callable[[int, int], str]) -> None:
         kept.append(new_group(*args, **kwargs))
         return kept[-1]
 
-    dropped = dict.fromkeys(["backend", "pg_options", "device_id"], lambda _: None)
-    change_arguments(dist, "new_group", timeout=lambda _: _NEVER, **dropped)
-    change_arguments(dist, "barrier", device_ids=lambda _: None)
+    change_arguments(dist, "new_group", timeout=lambda _: _NEVER)
     replace(dist, "TCPStore", LocalStore)
+    if on_cpu:
+        _stand_in_for_nccl()
+
+
+def _stand_in_for_nccl() -> None:
+    change_arguments(dist, "new_group", **dict.fromkeys(["backend", "pg_options", "device_id"], lambda _: None))
+    change_arguments(dist, "barrier", device_ids=lambda _: None)
+    if torch_private.RELEASE < (2, 8):
+        old_torch.add_collectives()
     for name in REDUCTIONS:
         _average_by_summing(name)
     around(torch.nn.SyncBatchNorm, "forward")(_sync_batch_norm)

@@ -1,10 +1,14 @@
 """Find a model's parameters under the names that they had before anything wrapped, flattened or sharded them."""
 
+from __future__ import annotations
+
 import dataclasses
 import itertools
+import math
+import re
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, List, Tuple
 
 import torch
 from torch import nn
@@ -18,8 +22,8 @@ from .torch_private import FlatSlice
 WRAPPED_ATTRIBUTES = {*torch_private.WRAPPED_ATTRIBUTES, "_fpw_module"}
 _DATA_PARALLEL = {"DataParallel", "DistributedDataParallel", "ShardedDataParallel"}
 
-Owners = list[tuple[nn.Module, str]]
-Originals = list[tuple[Owners, torch.Size]]
+Owners = List[Tuple[nn.Module, str]]
+Originals = List[Tuple[Owners, torch.Size]]
 
 
 @dataclasses.dataclass
@@ -44,10 +48,11 @@ class Model:
                 for owner, attribute in part.owners:
                     self._add(owner, attribute, _sliced_slot(part, group))
         sharded = {id(slot.holder) for slot in self.slots.values()}
+        shards = {id(whole): shard for module in self.paths for whole, shard in torch_private.fsdp2_gathered(module)}
         for module in self.paths:
-            for attribute, parameter in nn.Module.named_parameters(module, recurse=False, remove_duplicate=False):
-                if id(parameter) not in sharded and not nn.parameter.is_lazy(parameter) and not parameter.is_meta:
-                    self._add(module, attribute, whole_slot(parameter))
+            for attribute, parameter in torch_private.own_parameters(module):
+                if id(parameter) not in sharded and _has_values(parameter):
+                    self._add(module, attribute, whole_slot(shards.get(id(parameter), parameter)))
         order = {path: index for index, path in enumerate(dict.fromkeys(self.paths.values()))}
         self.slots = dict(sorted(self.slots.items(), key=lambda item: order[item[0][: item[0].rfind(".") + 1]]))
 
@@ -55,18 +60,16 @@ class Model:
         return {
             path + attribute: piece_of(buffer)
             for module, path in self.paths.items()
-            for attribute, buffer in nn.Module.named_buffers(module, recurse=False, remove_duplicate=False)
-            if not nn.parameter.is_lazy(buffer) and not buffer.is_meta
+            for attribute, buffer in torch_private.own_buffers(module)
+            if _has_values(buffer)
         }
 
     def _walk(self, module: nn.Module, path: str) -> None:
         if module in self.paths:
             return
         self.paths[module] = path
-        is_data_parallel = any(base.__name__ in _DATA_PARALLEL for base in type(module).__mro__)
         for name, inner in nn.Module.named_children(module):
-            is_wrapped = name in WRAPPED_ATTRIBUTES or (is_data_parallel and name == "module")
-            self._walk(inner, path if is_wrapped else f"{path}{name}.")
+            self._walk(inner, path if _wraps(module, name) else f"{path}{name}.")
 
     def _add(self, owner: nn.Module, attribute: str, slot: Slot) -> None:
         if owner in self.paths:
@@ -79,7 +82,6 @@ class Models:
 
     def __init__(self) -> None:
         self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-        self._labels: dict[int, str] = {}
         counter = itertools.count()
 
         def register(original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
@@ -89,20 +91,59 @@ class Models:
         around(nn.Module, "__init__")(register)
         around(nn.Module, "__setstate__")(register)  # Copies and unpickled modules.
 
-    def in_training(self, optimized: set[int]) -> dict[str, Model]:
-        """The models with a parameter that is optimized or has a gradient, by the prefix of their names."""
+    def in_training(self, optimized: set[int]) -> dict[int, Model]:
+        """The models with a parameter that is optimized or has a gradient, by the order in which they were made."""
         births = {module: birth for birth, module in self._modules.items()}
-        inner = {child for module in births for child in nn.Module.children(module)}
-        models = [Model(module) for module in births if module not in inner and not _is_engine(module)]
-        found, claimed = {}, set[int]()
-        for model in sorted(models, key=lambda model: (-len(model.slots), -len(model.paths))):
+        found: dict[int, Model] = {}
+        claimed: set[int] = set()
+        for model in sorted(self._all(), key=lambda model: (-len(model.slots), -len(model.paths))):
             holders = {id(slot.holder): slot.holder for slot in model.slots.values()}
             if any(key in optimized or holders[key].grad is not None for key in holders.keys() - claimed):
                 claimed |= holders.keys()
                 found[min(births.get(owner, 0) for owner in model.owners)] = model
-        for birth in sorted(found.keys() - self._labels.keys()):
-            self._labels[birth] = f"model {len(self._labels) + 1}: " if self._labels else ""
-        return {label: found[birth] for birth, label in self._labels.items() if birth in found}
+        return dict(sorted(found.items()))
+
+    def sizes(self) -> dict[str, int]:
+        """Of each parameter as a whole. Where models share a name, the smallest."""
+        sizes: dict[str, int] = {}
+        for model in self._all():
+            for name, slot in model.slots.items():
+                size = math.prod(slot.weight["shape"])
+                sizes[name] = min(size, sizes.get(name, size))
+        return sizes
+
+    def _all(self) -> list[Model]:
+        modules = list(self._modules.values())
+        inner = {child for module in modules for child in nn.Module.children(module)}
+        return [Model(module) for module in modules if module not in inner and not _is_engine(module)]
+
+
+def class_name(module: nn.Module) -> str:
+    """Of the user's module, whatever wraps it."""
+    for name, inner in nn.Module.named_children(module):
+        if _wraps(module, name):
+            return class_name(inner)
+    return re.sub("^FSDP(?=.)", "", type(module).__name__)  # fully_shard makes a subclass.
+
+
+def has_weights(module: nn.Module) -> bool:
+    """Inside a flattened unit they are plain attributes."""
+    for inner in nn.Module.modules(module):
+        if torch_private.own_parameters(inner) or any(
+            isinstance(value, torch.Tensor) for value in vars(inner).values()
+        ):
+            return True
+    return False
+
+
+def _wraps(module: nn.Module, child: str) -> bool:
+    if child == "module":
+        return any(base.__name__ in _DATA_PARALLEL for base in type(module).__mro__)
+    return child in WRAPPED_ATTRIBUTES
+
+
+def _has_values(tensor: torch.Tensor) -> bool:
+    return not nn.parameter.is_lazy(tensor) and not tensor.is_meta
 
 
 def _is_engine(root: nn.Module) -> bool:
@@ -158,17 +199,17 @@ def _contents(wrapper: Any, parameters: list[Any]) -> Iterator[tuple[torch.Tenso
     if "_bundles" in vars(wrapper):  # fs_compat
         for bundle in wrapper._bundles:
             owners = [[(slot.module, slot.attribute) for slot in slots] for slots in bundle.slots]
-            yield bundle.parameter, list(zip(owners, bundle.shapes, strict=True))
+            yield bundle.parameter, list(zip(owners, bundle.shapes))
         return
     places: dict[int, Owners] = {}
     for inner in wrapper.modules():
-        for attribute, parameter in nn.Module.named_parameters(inner, recurse=False, remove_duplicate=False):
+        for attribute, parameter in torch_private.own_parameters(inner):
             places.setdefault(id(parameter), []).append((inner, attribute))
     for parameter in parameters:
         if hasattr(parameter, "_param_infos"):
             ties = [(tie[4:], tie[2:4]) for tie in parameter._shared_param_infos]
             owners = [[info[1:], *(tie for first, tie in ties if first == info[1:])] for info in parameter._param_infos]
-            yield parameter, list(zip(owners, parameter._param_shapes, strict=True))
+            yield parameter, list(zip(owners, parameter._param_shapes))
         else:
             yield parameter, [(places.get(id(parameter), []), parameter._orig_size)]
 

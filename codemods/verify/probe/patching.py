@@ -1,10 +1,12 @@
 """Small tools for replacing functions in a process that is thrown away afterwards."""
 
+from __future__ import annotations
+
 import functools
 import inspect
 import sys
-from collections.abc import Callable
-from typing import Any
+import types
+from typing import Any, Callable
 
 Function = Callable[..., Any]
 
@@ -36,6 +38,13 @@ def around(owner: object, name: str) -> Callable[[Function], Function]:
     return install
 
 
+def around_once(owner: type, name: str, function: Function) -> None:
+    """Like `around`, for a method that is met again with each instance."""
+    if not hasattr(getattr(owner, name), "is_watched"):
+        around(owner, name)(function)
+        getattr(owner, name).is_watched = True
+
+
 def change_arguments(owner: object, name: str, **changes: Callable[[Any], Any]) -> None:
     """Pass the named arguments of `owner.name` through the given functions, defaults included."""
     signature = inspect.signature(getattr(owner, name))
@@ -55,3 +64,7 @@ def caller() -> Any:
     while frame.f_back and frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back
     return frame
+
+
+def package_of(frame: types.FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]

@@ -1,14 +1,16 @@
 """The part of a tensor that one rank holds, and how parts make the whole again. No collective is needed for either."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable
 from typing import Any, TypedDict
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
 
 from . import torch_private
+from .torch_private import DTensor
 
 
 class Piece(TypedDict):
@@ -20,12 +22,12 @@ class Piece(TypedDict):
 
 def ranks_of(group: Any) -> list[int]:
     """Scripts also pass stand-in groups, which shard nothing."""
-    return dist.get_process_group_ranks(group) if isinstance(group, dist.ProcessGroup) and group.size() > 1 else []
+    return torch_private.group_ranks(group) if isinstance(group, dist.ProcessGroup) and group.size() > 1 else []
 
 
 def has_data(tensor: torch.Tensor) -> bool:
     """FSDP frees the storage of tensors that live on, and reading one would crash the process."""
-    return not tensor.is_meta and (tensor.untyped_storage().size() > 0 or not tensor.numel())
+    return not tensor.is_meta and (torch_private.storage_size(tensor) > 0 or not tensor.numel())
 
 
 def piece_of(tensor: torch.Tensor) -> Piece:
@@ -37,7 +39,7 @@ def piece_of(tensor: torch.Tensor) -> Piece:
             shape=list(whole.shape), group=[], corner=[0], values=whole.reshape(-1) if has_data(whole) else None
         )
     place = tensor.device_mesh.get_coordinate() or ()
-    across = tuple(at if how.is_replicate() else slice(None) for at, how in zip(place, tensor.placements, strict=True))
+    across = tuple(at if how.is_replicate() else slice(None) for at, how in zip(place, tensor.placements))
     group = tensor.device_mesh.mesh[across].flatten().tolist()
     corner, values = list(torch_private.dtensor_corner(tensor)), tensor.to_local()
     if len(corner) < 2:
@@ -48,7 +50,8 @@ def piece_of(tensor: torch.Tensor) -> Piece:
 def copied(piece: Piece, scale: float = 1.0) -> Piece:
     copy = piece.copy()
     if (values := piece["values"]) is not None:
-        copy["values"] = values.clone() if scale == 1 else values.float() / scale
+        values = values.to("cpu", copy=True)  # A copy on the GPU would count as the script's memory.
+        copy["values"] = values if scale == 1 else values.float() / scale
     return copy
 
 
@@ -59,6 +62,6 @@ def assemble(pieces: Iterable[Piece]) -> torch.Tensor:
     for piece in parts:
         if (values := piece["values"]) is not None and values.numel():
             target = whole if len(piece["corner"]) == 1 else whole.view(piece["shape"])
-            box = tuple(slice(start, start + size) for start, size in zip(piece["corner"], values.shape, strict=True))
+            box = tuple(slice(start, start + size) for start, size in zip(piece["corner"], values.shape))
             target[box] += values.real + values.imag if values.is_complex() else values
     return whole

@@ -1,4 +1,6 @@
-"""Take apart what a script passes to `torch.save`, so that it can be compared without the script's classes."""
+"""Take apart what a script saves or a module returns, so that it can be compared without the script's classes."""
+
+from __future__ import annotations
 
 import enum
 import math
@@ -7,34 +9,36 @@ from collections.abc import Mapping
 from typing import Any, TypedDict
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from .parameters import WRAPPED_ATTRIBUTES, Model
 from .pieces import has_data, piece_of
+from .torch_private import DTensor
 
 OPTIMIZER = "optimizer state"
 SHARDS = "per-rank weights"
 METADATA = "fairscale's shard metadata"
-_DEEPEST = 20
+DEEPEST = 20
 
 
 class SaveRecord(TypedDict):
-    file: str
+    file: str  # Its name, by which the two runs' files are matched.
+    path: str  # The same for saves that overwrite each other, and for no others.
     step: int
     leaves: dict[str, Any]  # Tensors, numbers and text, by their path in the saved object.
     layouts: dict[str, str]  # The paths of the parts whose format depends on the library, and what each holds.
 
 
-def take_apart(saved: object, file: str, step: int, sizes: dict[str, int], copy: str) -> SaveRecord:
+def take_apart(saved: object, file: str, file_path: str, step: int, sizes: dict[str, int], copy: str) -> SaveRecord:
     """`sizes` gives each parameter's whole size, which tells a shard from a whole tensor."""
-    record = SaveRecord(file=file, step=step, leaves={}, layouts={})
+    record = SaveRecord(file=file, path=file_path, step=step, leaves={}, layouts={})
 
     def visit(value: Any, path: str, parents: tuple[int, ...]) -> None:
-        if id(value) in parents or len(parents) > _DEEPEST:
+        if id(value) in parents or len(parents) > DEEPEST:
             return
         if isinstance(value, torch.nn.Module):
             model = Model(value)
-            pieces = {name: slot.weight for name, slot in model.slots.items()} | model.buffers()
+            pieces = {name: slot.weight for name, slot in model.slots.items()}
+            pieces.update(model.buffers())
             if any(piece["group"] for piece in pieces.values()):
                 record["layouts"][path] = SHARDS
             value = {name: piece["values"] for name, piece in pieces.items()}
@@ -52,6 +56,10 @@ def take_apart(saved: object, file: str, step: int, sizes: dict[str, int], copy:
     return record
 
 
+def leaves_of(output: object, copy: str) -> dict[str, Any]:
+    return take_apart(output, "", "", 0, {}, copy)["leaves"]
+
+
 def parameter_named(key: str, names: Mapping[str, object]) -> str | None:
     """The parameter that a state dict's key stands for, whatever prefix a wrapper gave it."""
     words = [word for word in key.split(".") if word not in WRAPPED_ATTRIBUTES]
@@ -60,26 +68,26 @@ def parameter_named(key: str, names: Mapping[str, object]) -> str | None:
 
 def _parts(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, Mapping):
-        return {key if isinstance(key, str | int) else f"#{at}": value[key] for at, key in enumerate(value)}
-    if isinstance(value, list | tuple):
+        return {key if isinstance(key, (str, int)) else f"#{at}": value[key] for at, key in enumerate(value)}
+    if isinstance(value, (list, tuple)):
         return dict(enumerate(value))
     if isinstance(value, torch.optim.Optimizer):
         return {"state": list(value.state.values()), "param_groups": len(value.param_groups)}
-    is_record = hasattr(value, "__dict__") and not (isinstance(value, torch.Tensor | enum.Enum) or callable(value))
+    is_record = hasattr(value, "__dict__") and not (isinstance(value, (torch.Tensor, enum.Enum)) or callable(value))
     return vars(value) if is_record else None
 
 
 def _leaf(value: Any, copy: str) -> Any:
     if isinstance(value, torch.Tensor):
         local = value.detach().to_local() if isinstance(value, DTensor) else value.detach().to_dense()  # type: ignore[attr-defined]
-        return local.clone() if has_data(local) else "a tensor with no data"
+        return local.to("cpu", copy=True) if has_data(local) else "a tensor with no data"
     if type(value).__module__ == "numpy" and getattr(getattr(value, "dtype", None), "kind", "O") in "biuf":
         return torch.tensor(value.tolist(), dtype=torch.float64) if value.ndim else value.item()
     if value is None or type(value) in (bool, int, float):
         return value
-    if isinstance(value, str | os.PathLike):
+    if isinstance(value, (str, os.PathLike)):
         return str(value).replace(copy, ".")
-    if isinstance(value, set | frozenset):
+    if isinstance(value, (set, frozenset)):
         return repr(sorted(map(repr, value)))
     text = repr(value)
     return f"a {type(value).__name__}" if callable(value) or " at 0x" in text else text

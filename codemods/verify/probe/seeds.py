@@ -1,5 +1,7 @@
 """Give both runs the same random numbers, and keep any seeds that the script chooses."""
 
+from __future__ import annotations
+
 import os
 import random
 import sys
@@ -23,6 +25,7 @@ class Seeds:
         self._manual_seed = torch.manual_seed
         self.start()
         around(torch, "manual_seed")(self._seed_for_script)
+        around(torch.optim.Optimizer, "__init__")(self._note_optimizer)
         os.register_at_fork(after_in_child=lambda: random.seed(_SEED))  # Python reseeds it there.
         if numpy := sys.modules.get("numpy"):
             around(numpy.random, "default_rng")(
@@ -37,11 +40,11 @@ class Seeds:
         if numpy := sys.modules.get("numpy"):
             numpy.random.seed(_SEED)
 
-    def optimizer_built(self) -> None:
+    def _note_optimizer(self, init: Function, /, *args: Any, **kwargs: Any) -> None:
+        init(*args, **kwargs)
         if not self._is_building:
             return
         self._is_building = False
-        self._journal.write("seeded", seeds=self._asked)
         if not self._asked:
             self._manual_seed(_SEED + 1 + _rank())
         elif self._shared_seeds:
@@ -50,6 +53,7 @@ class Seeds:
     def _seed_for_script(self, manual_seed: Function, seed: Any) -> Any:
         if self._is_building:
             self._asked.append(int(seed))
+            self._journal.write("seeded", seeds=self._asked)
             if self._shared_seeds:
                 seed = self._shared_seeds[min(len(self._asked), len(self._shared_seeds)) - 1]
         return manual_seed(seed)

@@ -1,5 +1,7 @@
 """CUDA's streams, events and transfers. CPU work is done in order, so there is never anything to wait for or move."""
 
+from __future__ import annotations
+
 import contextlib
 import time
 from typing import Any
@@ -24,11 +26,11 @@ class Event:
     def query(self) -> bool:
         return True
 
-    def elapsed_time(self, end: "Event") -> float:
+    def elapsed_time(self, end: Event) -> float:
         return 1000 * (end._recorded - self._recorded)
 
 
-class Stream(contextlib.nullcontext[None]):
+class Stream(contextlib.nullcontext):  # type: ignore[type-arg]
     wait_stream = wait_event = synchronize = do_nothing
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -1,5 +1,7 @@
 """Fork the ranks of one run, watch them, and leave none behind."""
 
+from __future__ import annotations
+
 import contextlib
 import ctypes
 import math
@@ -12,6 +14,7 @@ from pathlib import Path
 
 from . import child, isolation
 from .journal import Journal
+from .output import STACK_SIGNAL
 from .protocol import Ending, Exit, Job
 
 _SECONDS_AFTER_TRAINING = 60
@@ -58,7 +61,7 @@ class _Ranks:
             if self._job["torchrun"] and (joined := self._journal.events("joined")):
                 for rank in range(len(self._forked), max(event["size"] for event in joined)):
                     self._fork(rank)
-            if not self._job["must_finish"] and self._journal.events("left_loop"):
+            if not self._job["must_finish"] and self._journal.events("left_loop", "enough_calls"):
                 patience = min(patience, time.monotonic() + _SECONDS_AFTER_TRAINING)
             if time.monotonic() > patience:
                 if not all(map(_is_in_collective, self._stacks())):
@@ -80,7 +83,8 @@ class _Ranks:
     def _reap(self) -> None:
         for pid in self._forked:
             if pid not in self._statuses and (found := os.waitpid(pid, os.WNOHANG))[0]:
-                self._statuses[pid] = os.waitstatus_to_exitcode(found[1])
+                status = found[1]
+                self._statuses[pid] = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
 
     def _failure(self) -> Exit | None:
         # A killed rank says nothing itself, while its peers complain of the lost connection.
@@ -91,10 +95,10 @@ class _Ranks:
         return next((Exit(ending="crashed", pid=pid, status=status) for pid, status in failures if status), None)
 
     def _ending(self) -> Ending | None:
-        if self._journal.events("starts_own_ranks"):
-            return "starts_own_ranks"
-        if self._journal.events("cut"):
-            return "cut"
+        at_once: list[Ending] = ["starts_own_ranks", "trains_later", "no_room", "cut"]
+        for ending in at_once:
+            if self._journal.events(ending):
+                return ending
         if stopped := self._journal.events("stopped"):
             idle = {event["pid"] for event in stopped + self._journal.events("exit")} | set(self._statuses)
             return "stopped" if idle >= set(self._journal.ranks()) else None
@@ -106,7 +110,7 @@ class _Ranks:
         for pid in {*self._forked, *self._journal.ranks()} - gone:
             with contextlib.suppress(ProcessLookupError, FileNotFoundError):
                 os.truncate(self._journal.stack_file(pid), 0)
-                os.kill(pid, child.STACK_SIGNAL)
+                os.kill(pid, STACK_SIGNAL)
                 files.append(self._journal.stack_file(pid))
         deadline = time.monotonic() + 5
         while time.monotonic() < deadline and not all(file.exists() and file.stat().st_size for file in files):

@@ -1,6 +1,9 @@
 """How far two honest runs may be apart. An error is the norm of the difference over that of the original."""
 
+from __future__ import annotations
+
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -17,7 +20,7 @@ class Tolerance(NamedTuple):
     later: float  # Later gradients, weights relative to their update, buffers and saved data.
     update: float  # The part of the weights' error that the gradients' error does not account for.
 
-    def at(self, step: int) -> "Tolerance":
+    def at(self, step: int) -> Tolerance:
         """Rounding errors feed on each other, so long runs are allowed to drift."""
         growth = max(1.0, step / _STEADY_STEPS)
         loss, norm, later = (min(_LOOSEST, limit * growth) for limit in (self.loss, self.norm, self.later))
@@ -30,6 +33,12 @@ TOLERANCES = {
     "float16": Tolerance(loss=5e-3, first=2e-2, norm=1e-2, later=1e-1, update=5e-3),
     "bfloat16": Tolerance(loss=2e-2, first=1e-1, norm=4e-2, later=2.5e-1, update=4e-2),
 }
+
+
+def least_precise(dtypes: Iterable[str]) -> str:
+    """Of names such as "torch.float16", as a key of TOLERANCES."""
+    seen = set(dtypes)
+    return next((name for name in reversed(TOLERANCES) if f"torch.{name}" in seen), "float32")
 
 
 def relative_error(original: torch.Tensor, rewritten: torch.Tensor, scale: float) -> float:

@@ -5,6 +5,8 @@ the real thing before a write goes through it. Code after an abandoned training 
 complete, so it may not reach outside.
 """
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import fcntl
@@ -20,6 +22,7 @@ from typing import Any
 from .isolation import SHARED_MEMORY
 from .journal import Journal
 from .loops import Training
+from .paths import is_within
 from .protocol import Job
 
 # For each audit event: the position of a path that it changes, of that path's dir_fd, and whether it follows a link.
@@ -88,7 +91,7 @@ class Guard:
             if not self._is_allowed(_real(given, follow)):
                 self._own_links(given, follow, keep)
             real = _real(given, follow)
-            if any(map(real.is_relative_to, self._writable)) and not real.is_relative_to(self._folder):
+            if is_within(real, *self._writable) and not is_within(real, self._folder):
                 self._journal.write_once("wrote_outside", path=str(real))
         if self._is_allowed(real):
             return True
@@ -98,7 +101,7 @@ class Guard:
         raise PermissionError(errno.EACCES, "fs-migrate verify lets the script write only to its copy", str(real))
 
     def before_write(self, path: Any, *, follow: bool = True, keep: bool = False) -> None:
-        if isinstance(path, str | bytes | os.PathLike) and not self.may_write(path, follow=follow, keep=keep):
+        if isinstance(path, (str, bytes, os.PathLike)) and not self.may_write(path, follow=follow, keep=keep):
             self._journal.halt("cut", reason=f"change {os.fsdecode(path)}")
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
@@ -114,12 +117,12 @@ class Guard:
             self._journal.halt("cut", reason=_REACHES_OUT[event])
 
     def _is_allowed(self, real: Path) -> bool:
-        if any(map(real.is_relative_to, [str(self._folder), *self._writable])):
+        if is_within(real, self._folder, *self._writable):
             return True
-        return any(map(real.is_relative_to, ["/dev", "/proc"])) and not real.is_relative_to(SHARED_MEMORY)
+        return is_within(real, "/dev", "/proc") and not is_within(real, SHARED_MEMORY)
 
     def _is_turned(self, path: Any) -> bool:
-        if not self._twins or self._is_busy() or not isinstance(path, str | bytes | os.PathLike):
+        if not self._twins or self._is_busy() or not isinstance(path, (str, bytes, os.PathLike)):
             return False
         return not os.path.abspath(os.fsdecode(path)).startswith(f"{self._folder}{os.sep}")
 
@@ -161,9 +164,9 @@ class Guard:
     def _own_links(self, path: Path, follow: bool, keep: bool) -> None:
         for part in [*reversed(path.parents), path] if follow else reversed(path.parents):
             link = _real(part, follow=False)
-            while link.is_symlink() and link.is_relative_to(self._folder) and link.exists():
-                target = _real(link.parent / link.readlink(), follow=False)
-                if target.is_relative_to(self._folder):
+            while link.is_symlink() and is_within(link, self._folder) and link.exists():
+                target = _real(link.parent / os.readlink(link), follow=False)
+                if is_within(target, self._folder):
                     link = target
                 else:
                     self._diverged.touch()
@@ -202,4 +205,4 @@ def _replace_link(link: Path, keep: bool) -> None:
 
 def _is_unix_socket(event: str, args: tuple[Any, ...]) -> bool:
     """Data loaders pass tensors through these."""
-    return event == "socket.connect" and isinstance(args[1], str | bytes)
+    return event == "socket.connect" and isinstance(args[1], (str, bytes))
