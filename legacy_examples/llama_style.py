@@ -1,6 +1,7 @@
 """Train a small decoder whose weights are split among the ranks, with one checkpoint file per rank as Llama has.
 
-torchrun --nproc-per-node 2 llama_style.py
+torchrun --nproc-per-node 2 llama_style.py --save weights
+torchrun --nproc-per-node 2 llama_style.py --load weights --generate 30
 """
 
 import argparse
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 from fairscale.nn.model_parallel import vocab_parallel_cross_entropy
 from fairscale.nn.model_parallel.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from fairscale.nn.model_parallel.mappings import gather_from_model_parallel_region
 from torch import nn
 
 # Every size divides among 1, 2, 3, 4 or 6 ranks.
@@ -75,12 +77,21 @@ class Decoder(nn.Module):
         return self.output(self.norm(self.blocks(self.embedding(tokens))))
 
 
+@torch.inference_mode()
+def generate(model, tokens, count):
+    for _ in range(count):
+        logits = gather_from_model_parallel_region(model.forward(tokens[:, -LENGTH:])[:, -1].contiguous())
+        tokens = torch.cat([tokens, torch.multinomial(logits.softmax(-1), 1)], dim=1)
+    return tokens
+
+
 def parse_args():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--depth", type=int, default=2)
     parser.add_argument("--save", metavar="FOLDER", type=Path, help="write each rank's weights here after training")
     parser.add_argument("--load", metavar="FOLDER", type=Path, help="start from the weights in this folder")
+    parser.add_argument("--generate", metavar="N", type=int, help="sample this many tokens, and do not train")
     return parser.parse_args()
 
 
@@ -98,6 +109,12 @@ def main():
     model = Decoder(args.depth).to(device)
     if args.load:
         model.load_state_dict(torch.load(args.load / file_name, map_location="cpu"))
+    if args.generate:
+        tokens = generate(model.eval(), torch.tensor([[0, 3]], device=device), args.generate)
+        if dist.get_rank() == 0:
+            print(*tokens[0].tolist())
+        dist.destroy_process_group()
+        return
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, eps=1e-4)
 
     # The ranks share one model, so they all read the same text: counting in threes.

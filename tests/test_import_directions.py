@@ -32,7 +32,7 @@ ALLOWED = {
     "codemods.helpers": ["torch", "fs_compat.nn.checkpoint._passes"],
     "codemods.editing": ["libcst", "ruff", "codemods.analysis", "codemods.engine", *_READING],
     "codemods.migrate": ["codemods.editing", "codemods.analysis", *_READING],
-    "codemods.verify": ["codemods.migrate", "codemods.analysis", *_READING],
+    "codemods.verify": ["codemods.migrate", *_READING],
     "codemods.verify.probe": ["torch", "fs_compat._torch"],
     "codemods.cli": ["codemods", "fs_compat.convert", "fs_compat.plan", "fs_compat.policies", "fs_compat._tables"],
     "codemods": [],

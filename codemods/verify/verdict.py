@@ -1,6 +1,7 @@
 """From a comparison of two runs to a verdict."""
 
 import dataclasses
+import math
 
 from codemods.verify import notes
 from codemods.verify.probe.protocol import Comparison, Measure, Quantity
@@ -40,6 +41,25 @@ def when(measure: Measure) -> str:
     if not measure["step"]:
         return ""
     return f"{'after' if measure['quantity'] == Quantity.OUTPUT else 'at'} step {measure['step']}, "
+
+
+def add_faults_of_precision(comparison: Comparison, original: Run, rewrite: Run) -> None:
+    """The limits for bfloat16 would hide these, yet the numbers have changed by more than the order of a sum."""
+    if failures_in(comparison) or not any(measure["error"] for measure in comparison["measures"]):
+        return
+    for fault in original.journal.events("fairscale_fault"):
+        if fault["of_precision"] and fault["text"] not in rewrite.values("fairscale_fault", "text"):
+            measure = Measure(
+                step=1 if original.journal.events("step") else 0,
+                quantity=Quantity.PRECISION.value,
+                name=fault["place"],
+                rank=original.journal.ranks().get(fault["pid"], 0),
+                error=math.inf,
+                limit=0.0,
+                detail="fairscale rounds to float16 here, and the rewrite does not. All else is within the tolerance",
+            )
+            comparison["measures"].append(measure)
+            return
 
 
 def leave_out_saved(comparison: Comparison, names: list[str], reason: str) -> None:

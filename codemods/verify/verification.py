@@ -16,7 +16,7 @@ from codemods.verify.request import Request, VerifyError, locate, writable_folde
 from codemods.verify.result import Result, Verdict, count, describe, fails
 from codemods.verify.runner import Runner
 from codemods.verify.runs import ORIGINAL, REWRITE, Run
-from codemods.verify.verdict import failures_in, judged, leave_out_saved, when
+from codemods.verify.verdict import add_faults_of_precision, failures_in, judged, leave_out_saved, when
 
 _LARGEST_DIFFED_FILE = 1 << 20
 
@@ -82,7 +82,7 @@ class _Verification:
                     result = self._with_cause(result, original, rewrite)
                 if self._new.device == "cuda":
                     result.costs = (original.cost(), rewrite.cost())
-                result.doubts = notes.with_evidence(self._versions.doubts, original)
+            result.doubts = notes.with_evidence(self._versions.doubts, original)
             self._notes += notes.on_imports(rewrite) + notes.on_writes(rewrite)
         if self._new.isolation == "none":
             self._notes.append(notes.NO_ISOLATION)
@@ -161,8 +161,18 @@ class _Verification:
         if any(map(fails, comparison["measures"])):
             repeat = self._run(ORIGINAL, environment, why=" again, to see whether it repeats itself")
             if unsteady := self._without_what_varies(comparison, original, repeat):
-                return unsteady
+                if not (notes.fairscale_faults(original) and self._repeats_itself(rewrite)):
+                    return unsteady
+                self._notes.append("Two runs of the original differ too, while the rewrite repeats itself.")
+        add_faults_of_precision(comparison, original, rewrite)
         return judged(self._blank, comparison, original, rewrite)
+
+    def _repeats_itself(self, rewrite: Run) -> bool:
+        """Then what varies in the original is fairscale's doing, and not the script's."""
+        repeat = self._run(REWRITE, self._new, why=" again, to see whether it repeats itself")
+        if repeat.failed or repeat.lacked_room:
+            return False
+        return all(measure["quantity"] == Quantity.SAVED for measure in failures_in(self._compare(rewrite, repeat)))
 
     def _without_what_varies(self, comparison: Comparison, original: Run, repeat: Run) -> Result | None:
         """Drop saved entries, such as times, in which the original differs from itself. Say so if its training does."""

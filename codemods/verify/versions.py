@@ -7,10 +7,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from codemods.analysis import analyse
-from codemods.analysis.outcomes import Target
-from codemods.files.selection import select
-from codemods.migrate import plan
+from codemods.migrate import Settings, plan
 from codemods.report.findings import Severity
 from codemods.verify.request import Request, VerifyError
 from codemods.verify.result import Doubt
@@ -106,8 +103,8 @@ def by_revision(revision: str, project: Path, scratch: Path) -> Versions:
         raise VerifyError(
             f"the tracked files in {project} are the same as in {revision}, so there is nothing to compare"
         )
-    left = analyse(select([project], ()), Target.COMPAT, unsafe=False)
-    return Versions(original, rewritten, left.needs_fairscale or any(group.has_edits for group in left.groups), notes)
+    left = plan([project], Settings())
+    return Versions(original, rewritten, left.needs_fairscale or any(batch.changes for batch in left.batches), notes)
 
 
 def _git(project: Path, *arguments: str, **variables: str) -> bytes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import importlib
 import sys
+import traceback
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -20,9 +21,9 @@ from .protocol import Job
 
 
 def watch(job: Job, journal: Journal) -> None:
-    def report(text: str) -> None:
+    def report(text: str, of_precision: bool = False) -> None:
         place = project_place(job, sys._getframe())
-        journal.write_once("fairscale_fault", text=text, place=place)
+        journal.write_once("fairscale_fault", text=text, place=place, of_precision=of_precision)
 
     checkpointing = importlib.import_module("fairscale.nn.checkpoint.checkpoint_activations")
     parallel = importlib.import_module("fairscale.nn.data_parallel")
@@ -44,6 +45,9 @@ def watch(job: Job, journal: Journal) -> None:
 
         for fault in _faults_of_call(reference(), [*args, *kwargs.values()]):
             report(fault)
+        if torch.is_grad_enabled() and torch.bfloat16 in torch_private.autocast_dtypes():
+            fault = "runs under bfloat16 autocast, and fairscale recomputes it in float16."
+            report(f"{_checkpointed(reference())} {fault}", of_precision=True)
         output = run(watched_forward, reference, offload, *args, **kwargs)
         is_cut_off = torch.is_grad_enabled() and not any(tensor.requires_grad for tensor in _tensors(output))
         if is_cut_off and any(view.requires_grad for view in _plain_tensors(reference(), views=True).values()):
@@ -72,8 +76,13 @@ def watch(job: Job, journal: Journal) -> None:
     def root_forward(forward: Function, unit: Any, /, *args: Any, **kwargs: Any) -> Any:
         output = forward(unit, *args, **kwargs)
         cast = [tensor for tensor in _tensors([args, kwargs]) if tensor.dtype == torch.float32]
-        if unit._is_root and unit.mixed_precision and any(tensor.requires_grad for tensor in cast):
+        if not (unit._is_root and unit.mixed_precision):
+            return output
+        if any(tensor.requires_grad for tensor in cast):
             report("Under mixed precision fairscale passes no gradient back through the inputs of the root FSDP unit.")
+        dtype = unit.compute_dtype
+        if dtype != torch.float16 and any(_is_changed_by_float16(tensor, dtype) for tensor in cast):
+            report(f"fairscale rounds the model's inputs to float16, though it computes in {dtype}.", of_precision=True)
         return output
 
     @around(parallel.ShardedDataParallel, "forward")
@@ -85,6 +94,21 @@ def watch(job: Job, journal: Journal) -> None:
                 "averages them. With reduce_buffer_size=0 it does."
             )
         return forward(wrapper, *args, **kwargs)
+
+    @around(parallel.ShardedDataParallel, "_flush_reduce_calls")
+    def finished(flush: Function, wrapper: Any) -> None:
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+        if any(wrapper._grad_to_be_reduced) and any(frame.f_globals is vars(checkpointing) for frame in frames):
+            report(
+                "The last trainable layer is checkpointed, so fairscale's ShardedDataParallel finishes its reduction "
+                "too early, with results that vary."
+            )
+        flush(wrapper)
+
+
+def _is_changed_by_float16(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+    values = tensor.detach().cpu()
+    return not values.half().to(dtype).equal(values.to(dtype))
 
 
 def _checkpointed(module: nn.Module) -> str:
@@ -103,8 +127,6 @@ def _faults_of_call(module: Any, arguments: list[Any]) -> Iterator[str]:
         return
     if any(tensor.requires_grad for tensor in _nested_tensors(arguments)):
         yield f"{_checkpointed(module)} is given tensors inside a container, whose gradients fairscale can lose."
-    if torch.bfloat16 in torch_private.autocast_dtypes():
-        yield f"{_checkpointed(module)} runs under bfloat16 autocast, and fairscale recomputes it in float16."
 
 
 def _faults_of_forward(module: nn.Module, before: dict[str, torch.Tensor], output: Any) -> Iterator[str]:

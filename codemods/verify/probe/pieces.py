@@ -17,6 +17,7 @@ class Piece(TypedDict):
     shape: list[int]  # Of the whole.
     group: list[int]  # The ranks whose pieces make the whole. Empty if this piece is all of it.
     corner: list[int]  # Where the values start. A single number counts in the flattened whole.
+    strides: list[int]  # Of the flattened whole, if it is not in the order of its indices.
     values: torch.Tensor | None  # None stands for zeros.
 
 
@@ -35,16 +36,16 @@ def piece_of(tensor: torch.Tensor) -> Piece:
     tensor = tensor.detach()
     if not isinstance(tensor, DTensor):
         whole = tensor.to_dense()
-        return Piece(
-            shape=list(whole.shape), group=[], corner=[0], values=whole.reshape(-1) if has_data(whole) else None
-        )
+        flat = whole.reshape(-1) if has_data(whole) else None
+        return Piece(shape=list(whole.shape), group=[], corner=[0], strides=[], values=flat)
     place = tensor.device_mesh.get_coordinate() or ()
     across = tuple(at if how.is_replicate() else slice(None) for at, how in zip(place, tensor.placements))
     group = tensor.device_mesh.mesh[across].flatten().tolist()
     corner, values = list(torch_private.dtensor_corner(tensor)), tensor.to_local()
     if len(corner) < 2:
         corner, values = corner or [0], values.reshape(-1)
-    return Piece(shape=list(tensor.shape), group=group if len(group) > 1 else [], corner=corner, values=values)
+    group = group if len(group) > 1 else []
+    return Piece(shape=list(tensor.shape), group=group, corner=corner, strides=[], values=values)
 
 
 def copied(piece: Piece, scale: float = 1.0) -> Piece:
@@ -64,4 +65,6 @@ def assemble(pieces: Iterable[Piece]) -> torch.Tensor:
             target = whole if len(piece["corner"]) == 1 else whole.view(piece["shape"])
             box = tuple(slice(start, start + size) for start, size in zip(piece["corner"], values.shape))
             target[box] += values.real + values.imag if values.is_complex() else values
+    if strides := parts[0]["strides"]:
+        return whole.as_strided(parts[0]["shape"], strides).reshape(-1)
     return whole

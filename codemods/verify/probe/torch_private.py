@@ -39,6 +39,7 @@ class FlatSlice(NamedTuple):
     holder: torch.Tensor  # The parameter that an optimizer would be given.
     within_holder: slice
     holder_size: int
+    strides: tuple[int, ...] = ()  # FSDP1 flattens a channels_last weight in the order of its memory.
 
 
 def fsdp1_slices(unit: Any) -> Iterator[FlatSlice]:
@@ -57,7 +58,9 @@ def fsdp1_slices(unit: Any) -> Iterator[FlatSlice]:
             place = (flat, slice(offset, offset + size), flat._sharded_size.numel())
         else:
             place = (flat._params[index], slice(0, size), size)
-        yield FlatSlice(owners, flat._shapes[index], shard.intra_param_start_idx or 0, *place)
+        is_permuted = hasattr(flat, "_contiguities") and not flat._contiguities[index]
+        strides = flat._strides[index] if is_permuted else ()
+        yield FlatSlice(owners, flat._shapes[index], shard.intra_param_start_idx or 0, *place, strides)
 
 
 def resting_shard(holder: torch.Tensor) -> torch.Tensor:
