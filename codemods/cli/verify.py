@@ -1,6 +1,7 @@
 """`fs-migrate verify PATH -- SCRIPT ...`"""
 
 import argparse
+import contextlib
 import json
 import math
 import os
@@ -126,13 +127,15 @@ def _verify(arguments: argparse.Namespace, command: list[str]) -> Result:
         arguments.writable,
         arguments.calls,
         arguments.alias,
-        arguments.original_python,
     )
-    try:
-        with Environment(arguments.python, arguments.path, arguments.device) as environment:
-            return verify(request, environment, _show_status, _warn)
-    finally:
-        _show_status("")
+    with contextlib.ExitStack() as stack:
+        stack.callback(_show_status, "")
+        new = stack.enter_context(Environment(arguments.python, arguments.path, arguments.device))
+        old = None
+        if arguments.original_python:
+            other = Environment(arguments.original_python, arguments.path, arguments.device, "--original-python")
+            old = stack.enter_context(other)  # It ends first, since its runs write to the new one's folder.
+        return verify(request, new, _show_status, _warn, old)
 
 
 def _count(text: str) -> int:
@@ -199,12 +202,13 @@ def _steps(result: Result, paint: Palette) -> Iterator[str]:
 def _calls(calls: list[Call], paint: Palette) -> Iterator[str]:
     if calls:
         yield from ["", paint("call  output error  module", "dim")]
+    first_unequal = next((call for call in calls if call["error"]), None)
     for number, call in enumerate(calls, 1):
-        if _is_shown(number, len(calls)):
+        if call is first_unequal or _is_shown(number, len(calls)):
             error = f"{call['error']:.1e}" if call["error"] else "0"
-            what = ", ".join(
-                filter(None, [call["module"], call["place"], f"after step {call['step']}" * bool(call["step"])])
-            )
+            what = ", ".join(filter(None, [call["module"], call["place"]]))
+            if call["step"]:
+                what += f", after step {call['step']}"
             yield f"{number:>4}  {error:>12}  {clean(what)}"
 
 

@@ -27,7 +27,6 @@ class Request:
     writable: Sequence[Path] = ()
     calls: int | None = None  # The default is USUAL_CALLS, or `steps` if that is more.
     alias: bool = False
-    original_python: str | None = None
 
     USUAL_CALLS = 20
 

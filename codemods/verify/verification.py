@@ -1,6 +1,5 @@
 """Run both versions of a project, and reach a verdict."""
 
-import contextlib
 import dataclasses
 import math
 import shlex
@@ -26,20 +25,14 @@ def verify(
     environment: Environment,
     announce: Callable[[str], None] = lambda _: None,
     warn: Callable[[str], None] = lambda _: None,
+    original_environment: Environment | None = None,
 ) -> Result:
     """Raises VerifyError if the comparison cannot be started."""
     scratch = Path(tempfile.mkdtemp(dir=environment.scratch, prefix=""))
-    with contextlib.ExitStack() as stack:
-        old_environment = environment
-        if request.original_python:
-            old_environment = Environment(
-                request.original_python, request.path, environment.device, "--original-python"
-            )
-            stack.enter_context(old_environment)
-        verification = _Verification(request, old_environment, environment, scratch, announce)
-        if environment.isolation == "none":
-            warn(notes.NO_ISOLATION)
-        result = verification.conclude()
+    verification = _Verification(request, original_environment or environment, environment, scratch, announce)
+    if environment.isolation == "none":
+        warn(notes.NO_ISOLATION)
+    result = verification.conclude()
     remove(scratch)  # After an error ranks may still be writing here, and the environment removes it once they end.
     return result
 

@@ -1,9 +1,18 @@
+import contextlib
+import os
+
 import pytest
 
+from codemods.cli import main
+from codemods.cli import verify as command
 from codemods.verify.environment import Environment
 from codemods.verify.request import Request
 from codemods.verify.verification import verify
 from tests.verify.projects import migrate_by_hand
+
+# These need environments of their own. Each file says how to make one.
+_ON_REQUEST = {"test_old_torch.py": "VERIFY_OLD_PYTHON", "test_real_libraries.py": "VERIFY_LIBRARIES_PYTHON"}
+collect_ignore = [file for file, variable in _ON_REQUEST.items() if not os.environ.get(variable)]
 
 
 @pytest.fixture(scope="session")
@@ -27,3 +36,24 @@ def prove(environment, project):
         return verify(Request(project, command, against="HEAD", **{"steps": 3, **options}), environment)
 
     return run
+
+
+@pytest.fixture
+def started(environment):
+    """The interpreters that `run` has at hand. A test file may put others in their place."""
+    return [environment]
+
+
+@pytest.fixture
+def run(monkeypatch, started, capsys):
+    """Call `main`, with interpreters that are running already. Gives the exit code, the output and the errors."""
+
+    def find(python, outside, device, *_):
+        (found,) = [each for each in started if (each.python, each.device) == (python, device)]
+        return contextlib.nullcontext(found)
+
+    def call(*arguments):
+        return (main(["verify", *map(str, arguments)]), *capsys.readouterr())
+
+    monkeypatch.setattr(command, "Environment", find)
+    return call

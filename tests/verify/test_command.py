@@ -14,21 +14,9 @@ import pytest
 
 from codemods.cli import main
 from codemods.cli import verify as command
-from codemods.verify.verification import verify
 from tests.verify.projects import contents, edited, migrate_by_hand, single, write
 
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture
-def run(monkeypatch, environment, capsys):
-    """Call `main`, with the interpreter that the tests share."""
-    monkeypatch.setattr(command, "verify", lambda request, _, *callbacks: verify(request, environment, *callbacks))
-
-    def call(*arguments):
-        return (main(["verify", *map(str, arguments)]), *capsys.readouterr())
-
-    return call
 
 
 def test_it_rewrites_a_copy_and_prints_a_table(run, project):
@@ -38,7 +26,10 @@ def test_it_rewrites_a_copy_and_prints_a_table(run, project):
     lines = output.splitlines()
     assert status == 0
     assert lines[0] == "train.py and its rewrite for --target fsdp2"
-    assert [line.split()[0] for line in lines[2:6]] == ["step", "1", "2", "Limits"]
+    assert lines[1] == (
+        "Identical. This rests on 2 steps on 1 rank. Later events, such as a periodic evaluation, were not seen."
+    )
+    assert [line.split()[0] for line in lines[3:7]] == ["step", "1", "2", "Limits"]
     assert "A CPU run cannot show" in output
     assert lines[-1] == "Identical. Losses, gradients and weights are the same bit for bit, over 2 steps on 1 rank."
     assert contents(project) == before
@@ -81,6 +72,10 @@ def test_a_scripts_output_stays_text(run, project):
         (". -- train.py", "name the revision before that with --against"),
         (". --against nowhere -- train.py", "there is no revision nowhere"),
         (". --against HEAD --target compat -- train.py", "--against rewrites nothing"),
+        (". --alias --unsafe -- train.py", "--alias rewrites nothing"),
+        (". --alias --against HEAD -- train.py", "give one"),
+        (". --original-python nowhere -- train.py", "--original-python takes the path"),
+        (". --calls 0 -- train.py", "not a whole number above 0"),
         (". --python nowhere -- train.py", "nowhere is not a program"),
         (". --report nowhere/report.html -- train.py", "cannot write the report"),
         (". --report train.py -- train.py", "would replace train.py"),

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from codemods.analysis.outcomes import Target
-from codemods.migrate import Settings
+from codemods.migrate import Settings, Target
 from codemods.verify.request import Request
 from codemods.verify.verification import verify
 from tests.verify.projects import assert_passes
@@ -34,3 +33,9 @@ def test_an_example_verifies(environment, command, target):
     assert_passes(result)
     assert (result.ranks, len(result.rows())) == (8 if command == "nested_wrap_cuda.py" else 2, 5)
     assert not any("fairscale" in note for note in result.notes)
+
+
+def test_the_llama_example_verifies_as_an_inference_script(environment):
+    result = verify(Request(EXAMPLES, ["llama_style.py", "--generate", "30"]), environment)
+    assert result.summary == "Outputs are the same bit for bit, over 20 calls on 2 ranks."
+    assert {call["module"] for call in result.comparison["calls"]} == {"Decoder"}

@@ -32,7 +32,7 @@ import torch.distributed as dist
 assert torch.cuda.is_available() and torch.cuda.device_count() == 2 and dist.is_nccl_available()
 rank = int(os.environ["LOCAL_RANK"])
 device = torch.device("cuda", rank)
-assert device.type == "cuda"
+assert device.type == "cuda" and torch.device(rank) == device
 torch.cuda.set_device(device)
 dist.init_process_group("nccl", device_id=device)
 dist.barrier(group=dist.new_group(backend="nccl"), device_ids=[rank])

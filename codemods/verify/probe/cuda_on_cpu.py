@@ -78,6 +78,8 @@ def _map_tensors(generators: Generators) -> None:
     class MapDevices(TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+            if func is torch.device and len(args) == 1 and type(args[0]) is int:  # It would ask for an accelerator.
+                return func("cuda", args[0])
             if name == "__get__" or func is torch.device:
                 return func(*args, **kwargs)
             device = kwargs.get("device")

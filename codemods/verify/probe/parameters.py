@@ -166,7 +166,9 @@ def _sliced_slot(part: FlatSlice, group: list[int]) -> Slot:
         values = None
         if tensor is not None and tensor.numel() == part.holder_size and has_data(tensor):
             values = tensor.detach().reshape(-1)[part.within_holder]
-        return Piece(shape=list(part.shape), group=group, corner=[part.start], strides=list(part.strides), values=values)
+        return Piece(
+            shape=list(part.shape), group=group, corner=[part.start], strides=list(part.strides), values=values
+        )
 
     # fairscale leaves a frozen unit's parameter pointing at the gathered weights, or at none.
     weights = getattr(part.holder, "_fp32_shard", torch_private.resting_shard(part.holder))

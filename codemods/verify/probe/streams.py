@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from typing import Any
 
@@ -47,6 +48,7 @@ def current(device: object = None) -> Stream:
     return _STREAM
 
 
+@functools.lru_cache(maxsize=None)  # A second call would undo what has since been put around these.
 def install() -> None:
     replacements: list[tuple[object, str, object]] = [
         (torch.cuda, "current_stream", current),
