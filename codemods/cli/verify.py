@@ -209,7 +209,7 @@ def _calls(calls: list[Call], paint: Palette) -> Iterator[str]:
             what = ", ".join(filter(None, [call["module"], call["place"]]))
             if call["step"]:
                 what += f", after step {call['step']}"
-            yield f"{number:>4}  {error:>12}  {clean(what)}"
+            yield f"{call['call']:>4}  {error:>12}  {clean(what)}"
 
 
 def _is_shown(number: int, total: int) -> bool:

@@ -222,6 +222,7 @@ class _Verification:
             return judged(self._blank, comparison, original, rewrite)
         if is_random:
             within.cause = "random numbers"
+            within.scope += f" Both sides ran on {new}."
             within.summary += (
                 f" That is with both sides on {new}: {old} initialises or draws random numbers differently, which is "
                 "no fault of the migration."

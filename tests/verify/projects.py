@@ -92,6 +92,8 @@ def full_state(model):
     return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
 """
 
+ORIGINAL_PARAMETERS = FSDP1.replace("use_orig_params=False", "use_orig_params=True")
+
 # No process group: `BEFORE` and `AFTER` are places for a test's own lines.
 SINGLE = """
 import os, sys, time
@@ -120,13 +122,24 @@ def edited(source, *replacements):
     return source
 
 
+# With few shapes, for each of which FSDP2 is slow once.
+SMALL = edited(
+    TRAIN,
+    *("nn.Linear(12, 13), nn.GELU(), nn.Linear(13, 12)", "nn.Linear(7, 7), nn.GELU()"),
+    *("        self.attention = nn.MultiheadAttention(12, 2, batch_first=True)\n", ""),
+    *(" + self.attention(hidden, hidden, hidden)[0]", ""),
+    *("(7, 12)", "(7, 7)", "(12, 1)", "(7, 7)"),
+)
+
+
 def single(before="", after=""):
     """Both versions of a project that only checkpoints."""
     train = edited(SINGLE, "BEFORE = None", textwrap.dedent(before), "AFTER = None", textwrap.dedent(after))
     return both(train, OLD_CHECKPOINT, NEW_CHECKPOINT)
 
 
-def both(train=TRAIN, old=FAIRSCALE, new=FSDP2, new_train=None):
+def both(train=TRAIN, old=FAIRSCALE, new=FSDP1, new_train=None):
+    """FSDP2 costs twice as much, since DTensors are slow to start. So a test asks for it only where it matters."""
     return {"train.py": train, "library.py": old}, {"train.py": new_train or train, "library.py": new}
 
 

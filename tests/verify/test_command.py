@@ -1,5 +1,6 @@
 """The command as a user meets it."""
 
+import contextlib
 import json
 import os
 import signal
@@ -14,6 +15,7 @@ import pytest
 
 from codemods.cli import main
 from codemods.cli import verify as command
+from codemods.verify.environment import Environment
 from tests.verify.projects import contents, edited, migrate_by_hand, single, write
 
 ROOT = Path(__file__).parents[2]
@@ -97,7 +99,7 @@ def test_the_help_says_that_it_runs_the_users_code():
     assert "RUNS YOUR CODE" in command.build_parser().format_help()
 
 
-def test_a_training_environment_needs_only_torch_and_fairscale(project, tmp_path, capsys):
+def test_a_training_environment_needs_only_torch_and_fairscale(project, tmp_path, monkeypatch, capsys):
     venv.create(tmp_path / "env", symlinks=True)
     packages = next((tmp_path / "env").glob("lib/*/site-packages"))
     old, _ = single("import importlib.util\nassert not any(map(importlib.util.find_spec, ['libcst', 'codemods']))")
@@ -115,12 +117,14 @@ def test_a_training_environment_needs_only_torch_and_fairscale(project, tmp_path
     for entry in installed.iterdir():
         if not entry.name.startswith(("__editable__", "codemods", "fairscale", "fs_compat", "libcst")):
             (packages / entry.name).symlink_to(entry)
-    status, _, error = attempt()
-    assert status == 2
-    assert "-m pip install --no-build-isolation fairscale==0.4.13" in error
+    with Environment(str(tmp_path / "env")) as bare:  # One start of torch for both attempts.
+        monkeypatch.setattr(command, "Environment", lambda *_: contextlib.nullcontext(bare))
+        status, _, error = attempt()
+        assert status == 2
+        assert "-m pip install --no-build-isolation fairscale==0.4.13" in error
 
-    (packages / "fairscale").symlink_to(installed / "fairscale")
-    status, output, _ = attempt()
+        (packages / "fairscale").symlink_to(installed / "fairscale")
+        status, output, _ = attempt()
     assert status == 0
     assert "The rewrite needs fs_compat, which the training environment lacks" in output
 

@@ -17,7 +17,7 @@ from tests.verify.projects import assert_passes
 
 EXAMPLES = Path(__file__).parents[2] / "legacy_examples"
 COMMANDS = re.findall(r"^\| `([^`]+)` \|", (EXAMPLES / "README.md").read_text(encoding="utf-8"), re.MULTILINE)
-CASES = list(zip(COMMANDS, itertools.cycle([Target.FSDP1, Target.FSDP2, Target.COMPAT])))
+CASES = list(zip(COMMANDS, itertools.cycle([Target.FSDP2, Target.FSDP1, Target.COMPAT])))
 if os.environ.get("VERIFY_EVERY_EXAMPLE"):
     CASES = list(itertools.product(COMMANDS, Target))
 

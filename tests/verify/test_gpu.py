@@ -11,10 +11,9 @@ from codemods.verify.request import Request, VerifyError
 from codemods.verify.verification import verify
 from tests.gpu.harness import require_gpus
 from tests.gpu.simulator import build
-from tests.verify.projects import FSDP1, TRAIN, both, edited, migrate_by_hand, single
+from tests.verify.projects import SMALL, both, edited, migrate_by_hand, single
 
 ROOT = Path(__file__).parents[2]
-SMALL = edited(TRAIN, "hidden + self.attention(hidden, hidden, hidden)[0]", "hidden", "self.attention = ", "# ")
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +46,7 @@ def on_gpus(run, project):
 
 def test_a_right_migration_with_its_costs_side_by_side(on_gpus, tmp_path):
     train = edited(SMALL, "    optimizer.zero_grad()", "    assert loss.is_cuda\n    optimizer.zero_grad()")
-    status, output = on_gpus(both(train, new=FSDP1), "--report", tmp_path / "report.html")
+    status, output = on_gpus(both(train), "--report", tmp_path / "report.html")
     assert status == 0, output
     rows = {line[:15].strip(): line[15:].split() for line in output.splitlines()}
     assert rows["peak GPU memory"][1::2] == ["MiB", "KiB"]  # fairscale's buckets.

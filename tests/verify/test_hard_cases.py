@@ -59,7 +59,7 @@ def test_two_trained_models_and_the_dummy_step_of_a_resume(prove):
 
 def test_channels_last_weights_which_fsdp1_flattens_in_another_order(prove):
     model = "model = shard(nn.Conv2d(3, 2, 2).to(memory_format=torch.channels_last), None)\n"
-    assert_passes(prove(*both(START + model + "inputs = torch.randn(2, 3, 4, 4)" + LOOP, new=FSDP1)))
+    assert_passes(prove(*both(START + model + "inputs = torch.randn(2, 3, 4, 4)" + LOOP)))
 
 
 def test_each_ranks_buffer_is_its_own_file(prove):
@@ -160,7 +160,7 @@ import torch.distributed.checkpoint as dcp
 dcp.save(model.state_dict(), checkpoint_id="right")
 dcp.save({name: 1 * value for name, value in model.state_dict().items()}, checkpoint_id="wrong")
 """
-    result = prove(*both(train, new_train=edited(train, "1 * value", "2 * value")), steps=1)
+    result = prove(*both(train, new=FSDP2, new_train=edited(train, "1 * value", "2 * value")), steps=1)
     assert [found["name"] for found in result.differences] == ["wrong['weight']", "wrong['bias']"]
     assert {"right['weight']", "right['bias']"} < {measure["name"] for measure in result.measures}
 
@@ -168,7 +168,7 @@ dcp.save({name: 1 * value for name, value in model.state_dict().items()}, checkp
 def test_inputs_that_fairscale_rounds_to_float16_are_not_lost_in_the_tolerance_for_bfloat16(prove):
     train = START + "model, inputs = shard(nn.Linear(8, 8), torch.bfloat16), torch.randn(64, 8)"
     train += edited(LOOP, "model(inputs)", "torch.autocast('cuda', torch.bfloat16)(model)(inputs)")
-    result = prove(*both(train, new=FSDP1), ranks=1)
+    result = prove(*both(train), ranks=1)
     assert first_difference(result)[:2] == (1, "precision")
     assert "rounds the model's inputs to float16" in result.fairscale_faults[0]
 

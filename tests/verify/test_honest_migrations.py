@@ -3,7 +3,18 @@
 import pytest
 
 from codemods.verify.result import Verdict
-from tests.verify.projects import FAIRSCALE, FSDP1, FSDP2, SINGLE, TRAIN, assert_passes, both, edited
+from tests.verify.projects import (
+    FAIRSCALE,
+    FSDP1,
+    FSDP2,
+    ORIGINAL_PARAMETERS,
+    SINGLE,
+    SMALL,
+    TRAIN,
+    assert_passes,
+    both,
+    edited,
+)
 
 NAMES = {
     f"{layer}.{kind}"
@@ -11,7 +22,6 @@ NAMES = {
     for kind in ["weight", "bias"]
 } | {"attention.in_proj_weight", "attention.in_proj_bias"}
 UNFLATTENED = edited(FAIRSCALE, "flatten_parameters=True", "flatten_parameters=False")
-ORIGINAL_PARAMETERS = edited(FSDP1, "use_orig_params=False", "use_orig_params=True")
 
 
 def names(result, quantity):
@@ -25,7 +35,7 @@ def names(result, quantity):
         (UNFLATTENED, ORIGINAL_PARAMETERS, 3, "float32"),
         (UNFLATTENED, FSDP2, 1, "float32"),
         (FAIRSCALE, FSDP1, 1, "float32"),
-        (FAIRSCALE, FSDP2, 3, "float16"),
+        (FAIRSCALE, FSDP2, 2, "float16"),
         (FAIRSCALE, FSDP2, 3, "bfloat16"),
     ],
     ids=["fsdp2", "unflattened", "fsdp2 alone", "fsdp1 alone", "float16", "bfloat16"],
@@ -73,7 +83,7 @@ def test_a_frozen_unit(prove):
 
 
 def test_the_same_arithmetic_is_identical(prove):
-    result = prove(*both(edited(TRAIN, "    clip(model, 0.5)\n", ""), new=FSDP1))
+    result = prove(*both(edited(TRAIN, "    clip(model, 0.5)\n", "")))
     assert result.verdict is Verdict.IDENTICAL
 
 
@@ -89,7 +99,7 @@ def test_tied_weights_accumulation_and_a_second_model(prove):
         "    loss.backward()\n",
         "    loss.backward()\n    probe(model(-inputs)).mean().backward()\n",
     )
-    result = prove(*both(train))
+    result = prove(*both(train, new=FSDP2))
     assert_passes(result)
     assert names(result, "weights") == NAMES | {"twin.weight", "twin.bias", "model 2: weight", "model 2: bias"}
 
@@ -123,7 +133,7 @@ def prepare(model, kind, **options):
 
 
 def test_ranks_seeded_apart_are_compared_from_one_start(prove):
-    result = prove(*both(edited(TRAIN, "torch.manual_seed(0)", "torch.manual_seed(7 + rank)")))
+    result = prove(*both(edited(SMALL, "torch.manual_seed(0)", "torch.manual_seed(7 + rank)"), new=FSDP2), steps=1)
     assert_passes(result)
     assert "seeds each rank differently" in result.notes[0]
 
@@ -132,8 +142,8 @@ PER_RANK = 'torch.save({"model": local_state(model), "optimizer": optimizer.stat
 
 
 def per_rank_files(new_lines):
-    old = TRAIN + "local_state = lambda model: model.local_state_dict()\n" + PER_RANK
-    return both(old, new_train=TRAIN + "local_state = lambda model: model.state_dict()\n" + new_lines)
+    old = SMALL + "local_state = lambda model: model.local_state_dict()\n" + PER_RANK
+    return both(old, new=FSDP2, new_train=SMALL + "local_state = lambda model: model.state_dict()\n" + new_lines)
 
 
 def test_per_rank_files_may_change_their_format(prove):

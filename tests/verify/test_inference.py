@@ -10,6 +10,7 @@ from tests.verify.projects import (
     FSDP1,
     NEW_CHECKPOINT,
     OLD_CHECKPOINT,
+    SINGLE,
     assert_passes,
     both,
     edited,
@@ -83,6 +84,27 @@ def test_calls_with_no_match_never_pass(prove):
     result = prove(*generating("range(3)", "range(2)", script=script))
     assert result.verdict is Verdict.UNKNOWN
     assert "calls a module 2 times in place of 3" in result.summary
+
+
+@pytest.mark.parametrize(("output", "words"), [("torch.nan * self.embed(tokens)", "is all NaN"), ("None", "is None")])
+def test_outputs_that_would_agree_whatever_the_model_did(prove, output, words):
+    script = edited(GENERATE, "self.head(self.embed(tokens).mean(0))", output).partition("with ")[0] + "model(tokens)"
+    result = prove(*generating(script=script))
+    assert result.verdict is Verdict.UNKNOWN
+    assert result.summary == f"The output of call 1 (Net, train.py:15) {words} on both sides."
+
+
+def test_the_forward_inside_a_checkpoint_function_is_training(prove):
+    train = edited(SINGLE, "checkpoint(nn.Seq", "(nn.Seq", "model(torch", "checkpoint(model[1], model[0](torch")
+    train = edited(train, "(8, 4))", "(8, 4)))", "BEFORE = None", "torch.distributed.init_process_group()\nprepare()")
+    old = """
+from fairscale.nn.model_parallel import initialize_model_parallel, model_parallel_cuda_manual_seed
+from fairscale.nn.model_parallel.random import checkpoint
+prepare = lambda: (initialize_model_parallel(1), model_parallel_cuda_manual_seed(0))
+"""
+    train = edited(train, "import checkpoint", "import checkpoint, prepare")
+    result = prove(*both(train, old, edited(old, "fairscale", "fs_compat")), ranks=1)
+    assert (result.verdict, result.comparison["calls"]) == (Verdict.IDENTICAL, [])
 
 
 def test_an_evaluation_before_training_is_not_taken_for_inference(prove):

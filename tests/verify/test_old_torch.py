@@ -47,7 +47,22 @@ def test_a_cuda_script_with_a_dropped_clip(across):
 
 def test_mixed_precision_and_dropout(across):
     train = edited(TRAIN, "DTYPE = None", "DTYPE = torch.float16", "nn.GELU()", "nn.GELU(), nn.Dropout()")
-    assert_passes(across(*both(train)))
+    assert_passes(across(*both(train, new=FSDP2)))
+
+
+def test_model_parallel_layers_in_inference_mode(across):
+    train = """
+import torch
+from fairscale.nn.model_parallel import initialize_model_parallel, layers
+torch.distributed.init_process_group("nccl")
+initialize_model_parallel(2)
+model = torch.nn.Sequential(layers.ColumnParallelLinear(4, 4), layers.RowParallelLinear(4, 4)).cuda().half()
+with torch.inference_mode():
+    model(torch.ones(4).cuda().half())
+"""
+    result = across({"train.py": train}, {"train.py": edited(train, "fairscale", "fs_compat")})
+    assert_passes(result)
+    assert len(result.comparison["calls"]) == 1
 
 
 def test_a_start_that_the_releases_draw_differently(across):

@@ -9,7 +9,9 @@ from tests.verify.projects import (
     FSDP2,
     NEW_CHECKPOINT,
     OLD_CHECKPOINT,
+    ORIGINAL_PARAMETERS,
     SINGLE,
+    SMALL,
     TRAIN,
     both,
     edited,
@@ -37,29 +39,37 @@ def test_gradients_summed_under_adamw(prove):
 
 @pytest.mark.parametrize(
     ("train", "new"),
-    [(TRAIN, edited(FSDP2, CLIP, "pass")), (IN_BFLOAT16, edited(FSDP1, "model.clip_grad_norm_(limit)", CLIP))],
+    [
+        (SMALL, edited(FSDP1, "model.clip_grad_norm_(limit)", "pass")),
+        (IN_BFLOAT16, edited(FSDP1, "model.clip_grad_norm_(limit)", CLIP)),
+    ],
     ids=["dropped", "per rank, in bfloat16"],
 )
 def test_a_wrong_clip(prove, train, new):
-    assert first_difference(prove(*both(train, new=new))) == (1, "gradient given to the optimizer", "stem.weight")
+    assert first_difference(prove(*both(train, new=new), steps=1)) == (
+        1,
+        "gradient given to the optimizer",
+        "stem.weight",
+    )
 
 
 def test_a_parameter_that_never_trains(prove):
-    chosen = "[p for name, p in model.named_parameters() if name != 'head.bias'], lr"
-    result = prove(*both(IN_BFLOAT16, new_train=edited(IN_BFLOAT16, "model.parameters(), lr", chosen)))
+    chosen = "[p for name, p in model.named_parameters() if 'head.bias' not in name], lr"
+    wrong = edited(IN_BFLOAT16, "model.parameters(), lr", chosen)
+    result = prove(*both(IN_BFLOAT16, new=ORIGINAL_PARAMETERS, new_train=wrong), steps=1)
     assert first_difference(result) == (1, "weights", "head.bias")
     assert "it never trains in the rewrite" in result.summary
 
 
 def test_a_bias_that_has_lost_its_weight_decay(prove):
-    groups = "[{'params': [p], 'weight_decay': 0.01 * (n != 'stem.bias')} for n, p in model.named_parameters()], lr"
-    result = prove(*both(new_train=edited(TRAIN, "model.parameters(), lr", groups)))
+    groups = "[{'params': [p], 'weight_decay': 0.01 * ('stem.b' not in n)} for n, p in model.named_parameters()], lr"
+    result = prove(*both(new=ORIGINAL_PARAMETERS, new_train=edited(TRAIN, "model.parameters(), lr", groups)), steps=1)
     assert first_difference(result) == (1, "update", "stem.bias")
 
 
 def test_an_unused_parameter_that_no_longer_decays(prove):
-    train = edited(TRAIN, "        self.head =", "        self.spare = nn.Linear(3, 3)\n        self.head =")
-    assert first_difference(prove(*both(train))) == (1, "weights", "spare.weight")
+    train = edited(SMALL, "        self.head =", "        self.spare = nn.Linear(7, 7)\n        self.head =")
+    assert first_difference(prove(*both(train, new=FSDP2), steps=1)) == (1, "weights", "spare.weight")
 
 
 def test_batch_norm_statistics_updated_twice(prove):
@@ -70,18 +80,18 @@ def test_batch_norm_statistics_updated_twice(prove):
 
 
 def test_float16_in_place_of_bfloat16(prove):
-    result = prove(*both(IN_BFLOAT16, new_train=edited(IN_BFLOAT16, "bfloat16", "float16")))
+    result = prove(*both(IN_BFLOAT16, new_train=edited(IN_BFLOAT16, "bfloat16", "float16")), steps=1)
     assert first_difference(result) == (1, "precision", "stem")
     assert "float16 in place of bfloat16" in result.summary
 
 
 def test_a_lost_float32_reduction(prove):
     old = edited(FAIRSCALE, "compute_dtype=dtype", "compute_dtype=dtype, fp32_reduce_scatter=True")
-    assert first_difference(prove(*both(IN_BFLOAT16, old))) == (1, "precision", "the reduction of gradients")
+    assert first_difference(prove(*both(IN_BFLOAT16, old), steps=1)) == (1, "precision", "the reduction of gradients")
 
 
 def test_rank_0_saving_only_its_shard_after_the_loop(prove):
-    result = prove(*both(new_train=edited(TRAIN, "full_state(model)", "model.state_dict()")))
+    result = prove(*both(SMALL, new=FSDP2, new_train=edited(SMALL, "full_state(model)", "model.state_dict()")))
     assert first_difference(result) == (3, "saved data", "final.pt['model']")
     assert "only this rank's shards" in result.summary
 

@@ -12,6 +12,7 @@ from tests.verify.projects import (
     FSDP2,
     NEW_CHECKPOINT,
     OLD_CHECKPOINT,
+    SMALL,
     TRAIN,
     assert_passes,
     both,
@@ -59,7 +60,8 @@ loader = torch.utils.data.DataLoader(range(4), num_workers=1, pin_memory=True, m
 assert len(list(loader)) == 4
 
 scripted = torch.jit.script(nn.Linear(2, 2)) if hasattr(torch.jit, "script") else nn.Linear(2, 2)
-torch.compile(nn.Sequential(scripted))(made[0])
+if rank == 0:  # It is slow to import.
+    torch.compile(nn.Sequential(scripted))(made[0])
 
 class Masked(nn.Tanh):
     def forward(self, inputs):  # Runs again in the backward pass.
@@ -143,7 +145,7 @@ def test_offloading_and_a_sharded_scaler(prove, new):
     old = edited(FAIRSCALE, "flatten_parameters=True", "cpu_offload=True")
     old += "from fairscale.optim.grad_scaler import ShardedGradScaler as Scaler"
     train = edited(
-        TRAIN,
+        SMALL,
         "data = ",
         "from library import Scaler\nscaler = Scaler()\ndata = ",
         "loss.backward()",
@@ -168,7 +170,7 @@ def test_a_module_with_arguments_and_an_unseeded_start(prove):
 
 
 def test_unseeded_ranks_draw_different_batches(prove):
-    train = edited(TRAIN, "torch.manual_seed(0)\n", "", ", generator=data", "")
+    train = edited(SMALL, "torch.manual_seed(0)\n", "", ", generator=data", "")
     train += "torch.save(inputs, f'{rank}.pt')\ndist.barrier()\nassert not torch.load('0.pt').equal(torch.load('1.pt'))"
     result = prove(*both(train))
     assert_passes(result)

@@ -1,6 +1,6 @@
 """--original-python tells the upgrade from the migration.
 
-Here the two interpreters have one torch, and the script acts out what a release changes. test_old_torch.py has a real one.
+Here both interpreters have one torch, and the script acts out what a release changes. See also test_old_torch.py.
 """
 
 import json
@@ -57,6 +57,21 @@ def test_other_random_numbers_are_no_fault_of_the_migration(across):
     result = across(*single(OTHER_NUMBERS))
     assert (result["verdict"], result["cause"]) == ("identical", "random numbers")
     assert result["not_compared"][0].startswith("The upgrade itself.")
+
+
+@pytest.mark.parametrize(
+    ("release", "cause"),
+    [
+        ("if 'OLD_RELEASE' in os.environ: nn.init.uniform_ = lambda bias, *_: bias.data.uniform_()", "random numbers"),
+        (OTHER_ARITHMETIC, "upgrade"),
+    ],
+    ids=["other weights from the same draws", "other arithmetic"],
+)
+def test_the_cause_in_an_inference_script(across, release, cause):
+    versions = single(release)
+    for files in versions:
+        files["train.py"] = files["train.py"].partition("optimizer = ")[0] + "model(torch.ones(4))"
+    assert across(*versions)["cause"] == cause
 
 
 def test_other_arithmetic_is_laid_to_the_upgrade(across):

@@ -210,7 +210,8 @@ USED_BY_LIBRARY = Kind(
     Severity.ACTION,
     "Another library imports fairscale for this option, or the project lists fairscale without importing it and has a "
     "library that may. So the dependency stays.",
-    "Use that library's option for torch's own FSDP, or call fs_compat.install() before importing it. If the library "
+    "Use that library's option for torch's own FSDP, or call fs_compat.install() before importing it; "
+    "`fs-migrate verify --alias PATH -- train.py` shows whether that trains alike. If the library "
     "does not need fairscale, delete the entry; to keep it, add `# fs-migrate: ignore` to it.",
     before='Trainer(strategy="ddp_sharded")',
     after='Trainer(strategy="fsdp_native")',

@@ -5,16 +5,18 @@ from __future__ import annotations
 import functools
 import sys
 import threading
+import weakref
 from typing import Any, TypedDict
 
 import torch
 import torch.utils.checkpoint
 from torch import nn
 
+from . import torch_private
 from .imports import project_place
 from .journal import Journal
 from .loops import Training
-from .parameters import class_name, has_weights
+from .parameters import Model, class_name, has_weights
 from .patching import Function, around
 from .protocol import Job
 from .recorder import Recorder
@@ -29,6 +31,7 @@ class CallRecord(TypedDict):
     with_gradients: bool  # Such a call counts only in a script that takes no step.
     dtypes: list[str]  # All that its layers put out.
     random_state: int
+    weights: list[float]  # The sum of this rank's weights, and of their squares. Zeros but in a module's first call.
     leaves: dict[str, Any]
 
 
@@ -46,9 +49,11 @@ class Calls:
         self._nesting = _Nesting()
         self._dtypes: set[torch.dtype] = set()
         self._counts: dict[int, int] = {}  # By the number of steps before them.
+        self._weighed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._has_optimizer = self._has_enough = False
         around(nn.Module, "__call__")(self._call)
         around(torch.utils.checkpoint, "checkpoint")(self._checkpoint)
+        torch_private.around_custom_functions(self._checkpoint)
         around(torch.optim.Optimizer, "__init__")(self._note_optimizer)
         training.watch_forward = self._watch_forward
 
@@ -66,7 +71,7 @@ class Calls:
         return functools.partial(self._call, lambda _, /, *args, **kwargs: forward(*args, **kwargs), owner)
 
     def _checkpoint(self, checkpoint: Function, /, *args: Any, **kwargs: Any) -> Any:
-        """A reentrant checkpoint turns gradients off for what is a part of training."""
+        """A reentrant checkpoint, whoever wrote it, turns gradients off for what is a part of training."""
         if torch.is_grad_enabled():
             return self._nested(checkpoint, *args, **kwargs)
         return checkpoint(*args, **kwargs)
@@ -102,10 +107,24 @@ class Calls:
                 with_gradients=with_gradients,
                 dtypes=sorted(map(str, self._dtypes)),
                 random_state=self._records.random_state(),
+                weights=self._weigh(module),
                 leaves=leaves_of(output, self._job["copy"]),
             )
             self._records.write("call", record, seconds=seconds)
         return output
+
+    def _weigh(self, module: nn.Module) -> list[float]:
+        """With no step, no record holds the weights. This shows whether two runs began with the same."""
+        total = squares = 0.0
+        if module not in self._weighed and not self._records.steps:
+            self._weighed.add(module)
+            for slot in Model(module).slots.values():
+                values = slot.weight["values"]
+                if values is not None and values.is_floating_point():
+                    values = values.cpu().double()
+                    total += float(values.sum())
+                    squares += float(values.square().sum())
+        return [total, squares]
 
     def _note_dtype(self, output: object) -> None:
         if isinstance(output, torch.Tensor):

@@ -70,7 +70,14 @@ def add_collectives() -> None:
     def all_gather(original: Function, tensor_list: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if tensor.dtype == torch.bfloat16:  # Only the bytes matter.
             tensor_list, tensor = [part.data.view(torch.half) for part in tensor_list], tensor.data.view(torch.half)
-        return original(tensor_list, tensor, *args, **kwargs)
+        if not torch.is_inference_mode_enabled():
+            return original(tensor_list, tensor, *args, **kwargs)
+        with torch.inference_mode(False):  # gloo's threads are outside it, and may not write to its tensors.
+            ordinary = [part.clone() for part in tensor_list]
+            work = _finished(original(ordinary, tensor.clone(), *args, **kwargs))
+        for part, gathered in zip(tensor_list, ordinary):
+            part.copy_(gathered)
+        return work
 
     def gather_into(output: torch.Tensor, part: torch.Tensor, group: Any = None, async_op: bool = False) -> Any:
         parts = list(output.data.view(-1).chunk(dist.get_world_size(group)))

@@ -91,6 +91,7 @@ class Measure(TypedDict):
 class Call(TypedDict):
     """A module call that was compared, with its worst error on any rank."""
 
+    call: int  # Its number, from 1.
     step: int  # How many steps came before it.
     module: str
     place: str
@@ -103,7 +104,7 @@ class Comparison(TypedDict):
     losses: list[list[float | None]]  # Each side's, by step: the mean over ranks and backward passes.
     skipped: list[int]  # The steps that a scaler skipped in the original.
     calls: list[Call]
-    drew_alike: bool  # Whether the random generators were in the same state throughout.
+    drew_alike: bool  # Whether the generators were in the same state throughout, and called modules began alike.
     measures: list[Measure]
     obstacles: list[str]  # Each rules out a verdict of "equal".
     not_compared: list[str]

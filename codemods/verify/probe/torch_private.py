@@ -134,6 +134,17 @@ def around_backward_engine(function: Function) -> None:
     )
 
 
+def around_custom_functions(function: Function) -> None:
+    """Like `around`, for the `apply` of every autograd.Function. In old releases only its compiled base has one."""
+    base: Any = torch.autograd.Function
+    original = inspect.getattr_static(base, "apply")
+
+    def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        return function(original.__get__(None, cls), *args, **kwargs)
+
+    base.apply = classmethod(apply)
+
+
 def function_mode(mode: Any) -> Any:
     """A context in which that class of TorchFunctionMode holds."""
     return mode() if RELEASE >= (1, 13) else mode.push()
