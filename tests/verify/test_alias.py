@@ -33,16 +33,18 @@ COPYING = edited(LIBRARY, "    optimizer = ", "    model[1] = copy.deepcopy(mode
 
 @pytest.fixture
 def aliased(run, project, tmp_path):
-    def call(library, train=TRAIN):
+    def call(library, train=TRAIN, ranks=1):
         write(tmp_path, {"installed/trainer.py": library, "project/train.py": train})
-        status, output, _ = run(project, "--alias", "--steps", "2", "--", "train.py", tmp_path / "installed")
+        status, output, _ = run(
+            project, "--alias", "--steps", "2", "--ranks", ranks, "--", "train.py", tmp_path / "installed"
+        )
         return status, output
 
     return call
 
 
 def test_a_library_that_trains_alike(aliased):
-    status, output = aliased(LIBRARY)
+    status, output = aliased(LIBRARY, ranks=2)
     assert status == 0, output
     assert output.startswith("train.py ") and "and the same under fs_compat.install()\n" in output
     assert "This rests on 2 steps on 2 ranks" in output and "still uses fairscale" not in output

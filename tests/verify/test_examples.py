@@ -3,6 +3,7 @@
 `VERIFY_EVERY_EXAMPLE=1 pytest tests/verify/test_examples.py` runs each for every target.
 """
 
+import functools
 import itertools
 import os
 import re
@@ -10,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from codemods.migrate import Settings, Target
+from codemods.migrate import Settings, Target, plan
+from codemods.verify import versions
 from codemods.verify.request import Request
 from codemods.verify.verification import verify
 from tests.verify.projects import assert_passes
@@ -20,6 +22,15 @@ COMMANDS = re.findall(r"^\| `([^`]+)` \|", (EXAMPLES / "README.md").read_text(en
 CASES = list(zip(COMMANDS, itertools.cycle([Target.FSDP2, Target.FSDP1, Target.COMPAT])))
 if os.environ.get("VERIFY_EVERY_EXAMPLE"):
     CASES = list(itertools.product(COMMANDS, Target))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def plan_once_for_each_target():
+    """Every example is in the one folder, and so in the one plan."""
+    planned = functools.cache(lambda settings: plan([EXAMPLES], settings))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(versions, "plan", lambda paths, settings: planned(settings))
+        yield
 
 
 def test_every_example_is_listed():

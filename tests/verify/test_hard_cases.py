@@ -187,7 +187,7 @@ for step in range(1000):
     optimizer.step()
 """
     old = "from fairscale.nn import ShardedDataParallel, checkpoint_wrapper\nfrom fairscale.optim import OSS"
-    result = prove(*both(START + train, old, edited(old, "fairscale", "fs_compat")))
+    result = prove(*both(START + train, old, edited(old, "fairscale", "fs_compat")), steps=1)
     assert result.verdict is Verdict.DIFFERENT
     assert any("finishes its reduction too early" in fault for fault in result.fairscale_faults)
     assert "Two runs of the original differ too, while the rewrite repeats itself." in result.notes

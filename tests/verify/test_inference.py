@@ -144,6 +144,6 @@ with torch.no_grad():
 
 
 def test_a_cache_that_torchs_fsdp_copies_shows_in_generation_after_training(prove):
-    result = prove(*both(CACHED, FAIRSCALE, FSDP1))
+    result = prove(*both(CACHED, FAIRSCALE, FSDP1), ranks=1)
     assert first_difference(result) == (1, "output", "call 3 (Net, train.py:19)")  # Only an empty dict is shared.
     assert result.summary.startswith("First after step 1")

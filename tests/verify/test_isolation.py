@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from codemods.verify import copying
+from codemods.verify import copying, notes
 from codemods.verify.copying import copy_project
 from codemods.verify.request import Request, VerifyError
 from codemods.verify.verification import verify
@@ -152,16 +152,23 @@ WAYS_OUT = {
 }
 
 
-def way_out(tmp_path, name):
-    return f"import shutil\nfrom pathlib import Path\nfar = {str(tmp_path / 'disk/far')!r}\n{WAYS_OUT[name]}"
+def way_out(tmp_path, name, far="far"):
+    return f"import shutil\nfrom pathlib import Path\nfar = {str(tmp_path / 'disk' / far)!r}\n{WAYS_OUT[name]}\n"
 
 
 @only("namespace", "landlock")
-@pytest.mark.parametrize("name", WAYS_OUT)
-def test_a_write_to_a_real_path_goes_to_a_private_copy(attempt, tmp_path, name):
-    result = attempt(way_out(tmp_path, name))
+def test_writes_to_real_paths_go_to_private_copies(attempt, tmp_path, monkeypatch):
+    """They share a run, in which each has a folder of its own."""
+    runs, on_writes = [], notes.on_writes
+    monkeypatch.setattr(notes, "on_writes", lambda run: runs.append(run) or on_writes(run))
+    write(tmp_path / "disk", {f"{name}/last.pt": "a month of training" for name in WAYS_OUT})
+    result = attempt("".join(way_out(tmp_path, name, far=name) for name in WAYS_OUT))
     assert_passes(result)
-    assert name == "rmtree" or f"private copies of {tmp_path}" in result.notes[0]
+    assert f"private copies of {tmp_path}" in result.notes[0]
+    places = {"resolved neighbour": "runs", "resolved link": "disk/scratch", "project": "project/out"}
+    for name in WAYS_OUT.keys() - {"rmtree"}:
+        folder = tmp_path / places.get(name, f"disk/{name}")
+        assert any(Path(path).is_relative_to(folder) for path in runs[0].values("turned", "path")), name
 
 
 @only("none")

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from . import comparison, isolation, supervisor, torch_private
+from . import comparison, isolation, patching, supervisor, torch_private
 from .protocol import Installed
 
 
@@ -26,6 +26,7 @@ def serve(scratch: str, replies: int) -> None:
     for module in [*torch_private.SLOW_IMPORTS, f"{__package__}.instruments"]:
         with contextlib.suppress(ModuleNotFoundError):  # An older torch lacks some.
             importlib.import_module(module)  # Once here, or else once in every rank.
+    patching.index_modules()
     gc.freeze()  # Or each rank's collector would copy every page of this heap.
     supervisor.adopt_orphans()
     try:

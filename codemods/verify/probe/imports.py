@@ -31,6 +31,9 @@ class Finders:
         self._job = job
         self._journal = journal
         self._waiting: dict[str, Callable[[], None]] = {}
+        # An environment inside the project is not a part of it.
+        prefixes = [Path(os.path.realpath(prefix)) for prefix in (sys.prefix, sys.base_prefix)]
+        self._environments = [prefix for prefix in prefixes if not is_within(Path(job["project"]), prefix)]
         sys.path[:] = [self._in_copy(entry) or entry for entry in sys.path]
         if job["spare_packages"]:
             sys.path.append(job["spare_packages"])
@@ -85,8 +88,7 @@ class Finders:
         if not os.path.isabs(path) or path.startswith(self._job["copy"] + os.sep):
             return None
         real, project = Path(os.path.realpath(path)), Path(self._job["project"])
-        environments = [Path(os.path.realpath(prefix)) for prefix in (sys.prefix, sys.base_prefix)]
-        installed = any(is_within(real, prefix) and not is_within(project, prefix) for prefix in environments)
+        installed = is_within(real, *self._environments)
         if installed or path.startswith(os.path.dirname(os.path.dirname(__file__))) or not is_within(real, project):
             return None
         return str(self._job["copy"] / real.relative_to(project))

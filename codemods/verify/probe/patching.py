@@ -9,6 +9,17 @@ import types
 from typing import Any, Callable
 
 Function = Callable[..., Any]
+_indexed: set[str] = set()
+_holders: dict[str, list[str]] = {}  # For the name of a function or class, the indexed modules that have it.
+
+
+def index_modules() -> None:
+    """Call it before forking, or each rank searches all of torch for every function that it replaces."""
+    for module_name, module in list(sys.modules.items()):
+        _indexed.add(module_name)
+        for name, value in list(getattr(module, "__dict__", {}).items()):
+            if callable(value):
+                _holders.setdefault(name, []).append(module_name)
 
 
 def replace(owner: object, name: str, replacement: object) -> None:
@@ -17,7 +28,8 @@ def replace(owner: object, name: str, replacement: object) -> None:
     setattr(owner, name, replacement)
     if inspect.ismodule(owner):
         library = owner.__name__.partition(".")[0]
-        for module_name, module in list(sys.modules.items()):
+        for module_name in [*_holders.get(name, []), *(sys.modules.keys() - _indexed)]:
+            module = sys.modules.get(module_name)
             if module_name.startswith(library) and getattr(module, "__dict__", {}).get(name) is original:
                 setattr(module, name, replacement)
 
