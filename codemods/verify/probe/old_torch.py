@@ -35,7 +35,7 @@ def _cast(value: Any, source: torch.dtype, target: torch.dtype) -> Any:
 
 
 def map_autocast() -> None:
-    """For releases whose autocast takes no device, and whose CPU has neither float16 autocast nor a scaler."""
+    """For releases whose autocast takes no device, and so cannot put CUDA's float16 and scaler on the CPU."""
 
     @around(torch.autocast, "__init__")
     def on_cpu(
@@ -43,14 +43,14 @@ def map_autocast() -> None:
     ) -> None:
         if enabled and device_type == "cuda" and dtype != torch.bfloat16:
             raise SystemExit(
-                f"fs-migrate verify: torch {torch.__version__} has no float16 autocast on a CPU. {_ADVICE}"
+                f"fs-migrate verify: a CPU run on torch {torch.__version__} has no float16 autocast. {_ADVICE}"
             )
         init(self, "cpu", torch.bfloat16, enabled, **more)
 
     @around(torch.cuda.amp.GradScaler, "__init__")
     def refuse_scaler(init: Function, /, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("enabled", True):
-            raise SystemExit(f"fs-migrate verify: torch {torch.__version__} has no gradient scaler on a CPU. {_ADVICE}")
+            raise SystemExit(f"fs-migrate verify: a CPU run on torch {torch.__version__} has no scaler. {_ADVICE}")
         init(*args, **kwargs)
 
 
