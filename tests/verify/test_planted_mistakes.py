@@ -56,7 +56,7 @@ def test_a_wrong_clip(prove, train, new):
 def test_a_parameter_that_never_trains(prove):
     chosen = "[p for name, p in model.named_parameters() if 'head.bias' not in name], lr"
     wrong = edited(IN_BFLOAT16, "model.parameters(), lr", chosen)
-    result = prove(*both(IN_BFLOAT16, new=ORIGINAL_PARAMETERS, new_train=wrong), steps=1, ranks=1)
+    result = prove(*both(IN_BFLOAT16, new=ORIGINAL_PARAMETERS, new_train=wrong), steps=1)
     assert first_difference(result) == (1, "weights", "head.bias")
     assert "it never trains in the rewrite" in result.summary
 
@@ -80,7 +80,7 @@ def test_batch_norm_statistics_updated_twice(prove):
 
 
 def test_float16_in_place_of_bfloat16(prove):
-    result = prove(*both(IN_BFLOAT16, new_train=edited(IN_BFLOAT16, "bfloat16", "float16")), steps=1, ranks=1)
+    result = prove(*both(IN_BFLOAT16, new_train=edited(IN_BFLOAT16, "bfloat16", "float16")), steps=1)
     assert first_difference(result) == (1, "precision", "stem")
     assert "float16 in place of bfloat16" in result.summary
 
