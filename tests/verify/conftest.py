@@ -1,8 +1,11 @@
+import compileall
 import contextlib
 import os
+from pathlib import Path
 
 import pytest
 
+import fs_compat
 from codemods.cli import main
 from codemods.cli import verify as command
 from codemods.verify.environment import Environment
@@ -18,6 +21,7 @@ collect_ignore = [file for file, variable in _ON_REQUEST.items() if not os.envir
 @pytest.fixture(scope="session")
 def environment():
     """One interpreter for all tests, since importing torch costs more than a verification."""
+    compileall.compile_dir(Path(fs_compat.__file__).parent, quiet=2)  # As pip would. Ranks write no bytecode.
     with Environment() as shared:
         yield shared
 

@@ -1,9 +1,12 @@
 """The command as a user meets it."""
 
 import contextlib
+import ctypes
+import errno
 import json
 import os
 import signal
+import struct
 import subprocess
 import sys
 import sysconfig
@@ -129,6 +132,17 @@ def test_a_training_environment_needs_only_torch_and_fairscale(project, tmp_path
     assert "The rewrite needs fs_compat, which the training environment lacks" in output
 
 
+def forbid_isolation():
+    """As a container does: a seccomp filter fails mount_setattr (442) and Landlock (444 to 446)."""
+    load_number, jump_if_above, answer, allow, fail = 0x20, 0x25, 0x06, 0x7FFF0000, 0x50000 | errno.ENOSYS
+    steps = [(load_number, 0, 0, 0), (jump_if_above, 2, 0, 446), (jump_if_above, 0, 1, 441)]
+    steps += [(answer, 0, 0, fail), (answer, 0, 0, allow)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    libc, no_new_privileges, seccomp = ctypes.CDLL(None), 38, 22
+    assert libc.prctl(no_new_privileges, 1, 0, 0, 0) == 0
+    assert libc.prctl(seccomp, 2, struct.pack("HP", len(steps), ctypes.addressof(code))) == 0
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 180
     while not condition():
@@ -137,8 +151,13 @@ def wait_until(condition):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets detached processes be found")
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_nothing_outlives_the_command(project, tmp_path, stop):
+@pytest.mark.parametrize(("stop", "may_isolate"), [(signal.SIGINT, False), (signal.SIGKILL, True)])
+def test_nothing_outlives_the_command_and_a_lack_of_isolation_is_named_first(project, tmp_path, stop, may_isolate):
+    def prepare():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell's background jobs ignore it.
+        if not may_isolate:
+            forbid_isolation()
+
     before = f"""
         import subprocess, tempfile
         tempfile.mkstemp()
@@ -157,13 +176,15 @@ def test_nothing_outlives_the_command(project, tmp_path, stop):
         cwd=ROOT,
         env={**os.environ, "TMPDIR": str(scratch)},
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's background jobs ignore it.
+        preexec_fn=prepare,
     ) as process:
         try:
             wait_until(lambda: pids.exists() and pids.read_text())
         finally:
             process.send_signal(stop)
-        assert b"Traceback" not in process.communicate(timeout=120)[1]
+        errors = process.communicate(timeout=120)[1]
+    assert b"Traceback" not in errors
+    assert may_isolate or errors.startswith(b"warning: This system offers no isolation")
     if stop == signal.SIGKILL:
         wait_until(lambda: not any(scratch.iterdir()))
     assert process.returncode == (130 if stop == signal.SIGINT else -stop)

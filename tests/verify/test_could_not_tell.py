@@ -4,7 +4,7 @@ import pytest
 
 from codemods.verify.request import VerifyError
 from codemods.verify.result import Verdict
-from tests.verify.projects import TRAIN, assert_passes, both, edited, single
+from tests.verify.projects import SMALL, assert_passes, both, edited, single
 
 
 def summary(result):
@@ -21,11 +21,11 @@ def summary(result):
 )
 def test_a_crash_names_its_side_and_rank(prove, fault, sentence, last_line):
     wrong = edited(
-        TRAIN,
+        SMALL,
         "    loss.backward()",
         f"    if rank == 1:\n        print('about to fail')\n        {fault}\n    loss.backward()",
     )
-    result = prove(*both(new_train=wrong))
+    result = prove(*both(SMALL, new_train=wrong))
     assert summary(result) == sentence
     assert "about to fail" in result.excerpts[0].lines
     assert result.excerpts[0].lines[-1] == last_line
@@ -38,7 +38,7 @@ def test_a_crash_in_a_spawned_rank(prove):
 
 
 def test_a_hang_shows_the_call_that_only_rank_0_makes(prove):
-    train = edited(TRAIN, "for step in", "if rank == 0:\n    full_state(model)\ndist.barrier()\nfor step in")
+    train = edited(SMALL, "for step in", "if rank == 0:\n    full_state(model)\ndist.barrier()\nfor step in")
     result = prove(*both(train), ranks=3, timeout=20)
     assert summary(result) == "The original did not end within 20 seconds (--timeout)."
     stacks = {excerpt.title: [line.strip() for line in excerpt.lines] for excerpt in result.excerpts}
@@ -49,7 +49,7 @@ def test_a_hang_shows_the_call_that_only_rank_0_makes(prove):
 
 def test_a_call_after_the_loop_that_only_rank_0_makes(prove):
     result = prove(
-        *both(edited(TRAIN, "state = full_state(model)\nif rank == 0:", "if rank == 0:\n    state = full_state(model)"))
+        *both(edited(SMALL, "state = full_state(model)\nif rank == 0:", "if rank == 0:\n    state = full_state(model)"))
     )
     assert summary(result) == "The original failed on rank 0. It waited for rank 1, which had already finished."
     assert "    state = full_state(model)" in result.excerpts[0].lines

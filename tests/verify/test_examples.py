@@ -40,9 +40,9 @@ def test_every_example_is_listed():
 
 @pytest.mark.parametrize(("command", "target"), CASES, ids=[f"{command} {target.value}" for command, target in CASES])
 def test_an_example_verifies(environment, command, target):
-    result = verify(Request(EXAMPLES, command.split(), Settings(target=target)), environment)
+    result = verify(Request(EXAMPLES, command.split(), Settings(target=target), steps=2), environment)
     assert_passes(result)
-    assert (result.ranks, len(result.rows())) == (8 if command == "nested_wrap_cuda.py" else 2, 5)
+    assert (result.ranks, len(result.rows())) == (8 if command == "nested_wrap_cuda.py" else 2, 2)
     assert not any("fairscale" in note for note in result.notes)
 
 

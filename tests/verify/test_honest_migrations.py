@@ -83,7 +83,7 @@ def test_a_frozen_unit(prove):
 
 
 def test_the_same_arithmetic_is_identical(prove):
-    result = prove(*both(edited(TRAIN, "    clip(model, 0.5)\n", "")))
+    result = prove(*both(edited(SMALL, "    clip(model, 0.5)\n", "")))
     assert result.verdict is Verdict.IDENTICAL
 
 

@@ -5,8 +5,6 @@ import errno
 import functools
 import os
 import socket
-import struct
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -19,7 +17,6 @@ from codemods.verify.request import Request, VerifyError
 from codemods.verify.verification import verify
 from tests.verify.projects import assert_passes, migrate_by_hand, single, write
 
-ROOT = Path(__file__).parents[2]
 LARGE = b"x" * (2 << 20)
 DATA = {"data/large.bin": LARGE, "out/last.pt": LARGE, "out/model.safetensors": LARGE, "out/log.txt": LARGE}
 IMAGES = {f"images/{number}.txt": "pixels" for number in range(1100)}
@@ -254,26 +251,6 @@ def test_a_copy_without_links_has_none_that_lead_out(project, tmp_path):
     copy = copying.copy_without_links(project, tmp_path / "run/tree", {}, [], ["train.py"])
     assert (os.listdir(copy.parent), os.listdir(copy)) == (["project"], ["out"])
     assert (copy / "out/again/back/out/a.pt").resolve() == copy / "out/a.pt"
-
-
-def forbid_isolation():
-    """As a container does: a seccomp filter fails mount_setattr (442) and Landlock (444 to 446)."""
-    load_number, jump_if_above, answer, allow, fail = 0x20, 0x25, 0x06, 0x7FFF0000, 0x50000 | errno.ENOSYS
-    steps = [(load_number, 0, 0, 0), (jump_if_above, 2, 0, 446), (jump_if_above, 0, 1, 441)]
-    steps += [(answer, 0, 0, fail), (answer, 0, 0, allow)]
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-    libc, no_new_privileges, seccomp = ctypes.CDLL(None), 38, 22
-    assert libc.prctl(no_new_privileges, 1, 0, 0, 0) == 0
-    assert libc.prctl(seccomp, 2, struct.pack("HP", len(steps), ctypes.addressof(code))) == 0
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="seccomp is Linux's")
-def test_a_system_with_no_isolation_is_found_out_and_named_first(project):
-    migrate_by_hand(project, *single())
-    arguments = [sys.executable, "-m", "codemods", "verify", project, "--against", "HEAD", "--", "train.py"]
-    done = subprocess.run(arguments, cwd=ROOT, preexec_fn=forbid_isolation, capture_output=True, text=True)
-    assert done.returncode == 0
-    assert done.stderr.startswith("warning: This system offers no isolation")
 
 
 def test_data_is_linked_and_code_is_copied(project, tmp_path):

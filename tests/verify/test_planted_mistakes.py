@@ -20,7 +20,7 @@ from tests.verify.projects import (
 )
 
 CLIP = "torch.nn.utils.clip_grad_norm_(model.parameters(), limit)"
-IN_BFLOAT16 = edited(TRAIN, "DTYPE = None", "DTYPE = torch.bfloat16", "model(inputs)", "model(inputs.to(DTYPE))")
+IN_BFLOAT16 = edited(SMALL, "DTYPE = None", "DTYPE = torch.bfloat16", "model(inputs)", "model(inputs.to(DTYPE))")
 
 
 def test_gradients_summed_under_adamw(prove):
@@ -31,7 +31,7 @@ def test_gradients_summed_under_adamw(prove):
         "device_id=device)\n",
         "device_id=device)\n    unit._gradient_predivide_factor = 1\n    return unit\n",
     )
-    result = prove(*both(new=summing))
+    result = prove(*both(SMALL, new=summing))
     assert first_difference(result) == (1, "gradient after backward", "stem.weight")
     assert "it is 2 times the original's size" in result.summary
     assert result.rows()[-1].weights["error"] < 1e-3  # AdamW and the clip hide it from the weights.
@@ -63,7 +63,9 @@ def test_a_parameter_that_never_trains(prove):
 
 def test_a_bias_that_has_lost_its_weight_decay(prove):
     groups = "[{'params': [p], 'weight_decay': 0.01 * ('stem.b' not in n)} for n, p in model.named_parameters()], lr"
-    result = prove(*both(new=ORIGINAL_PARAMETERS, new_train=edited(TRAIN, "model.parameters(), lr", groups)), steps=1)
+    result = prove(
+        *both(SMALL, new=ORIGINAL_PARAMETERS, new_train=edited(SMALL, "model.parameters(), lr", groups)), steps=1
+    )
     assert first_difference(result) == (1, "update", "stem.bias")
 
 

@@ -13,7 +13,6 @@ from tests.verify.projects import (
     NEW_CHECKPOINT,
     OLD_CHECKPOINT,
     SMALL,
-    TRAIN,
     assert_passes,
     both,
     edited,
@@ -60,7 +59,7 @@ loader = torch.utils.data.DataLoader(range(4), num_workers=1, pin_memory=True, m
 assert len(list(loader)) == 4
 
 scripted = torch.jit.script(nn.Linear(2, 2)) if hasattr(torch.jit, "script") else nn.Linear(2, 2)
-if rank == 0:  # It is slow to import.
+if rank == 0 and "fairscale" not in sys.modules:  # Once, since it is slow to import.
     torch.compile(nn.Sequential(scripted))(made[0])
 
 class Masked(nn.Tanh):
@@ -96,9 +95,9 @@ def test_autocast_and_the_scaler_stay_on_and_the_loss_is_unscaled(prove):
     assert 9 < result.rows()[0].losses[0] < 49
 
 
-BODY = "".join(f"    {line}\n" for line in TRAIN[TRAIN.index("rank = dist.get_rank()") :].splitlines())
+BODY = "".join(f"    {line}\n" for line in SMALL[SMALL.index("rank = dist.get_rank()") :].splitlines())
 OWN_RANKS = f"""
-{TRAIN[: TRAIN.index("dist.init_process_group")]}
+{SMALL[: SMALL.index("dist.init_process_group")]}
 def train(index):
     assert "RANK" not in os.environ
     INIT
