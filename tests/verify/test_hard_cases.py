@@ -80,6 +80,7 @@ for step in range(1000):
     scaler.scale(model(inputs).float().mul(2).sum()).backward()
     scaler.step(optimizer)
     scaler.update()
+torch.save(scaler.state_dict(), "scaler.pt")
 """
 OLD_SCALER = FAIRSCALE + "from fairscale.optim.grad_scaler import ShardedGradScaler as Scaler"
 NEW_SCALER = FSDP1 + "from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler as Scaler"
@@ -90,6 +91,7 @@ def test_a_scaler_that_overflows_at_its_default_scale(prove):
     assert_passes(result)
     assert [row.skipped for row in result.rows()] == [True] * 3 + [False] * 2
     assert "2 steps and 3 skipped steps" in result.scope
+    assert "5 saved values" in result.summary
 
 
 def test_a_step_that_only_one_side_skips(prove):

@@ -37,6 +37,8 @@ def install() -> None:
     def update_scale_as_on_a_gpu(scaler: Any, found_inf: torch.Tensor) -> None:
         # This is a sum over the ranks. The GPU's kernel tests it for 0, and fairscale's code for the CPU for 1.
         update_scale(scaler, found_inf.clamp(max=1))
+        # That code also leaves a number here, on which state_dict() fails.
+        scaler._growth_tracker = torch.as_tensor(scaler._growth_tracker, dtype=torch.int32)
 
     streams.install()
     torch_private.replace_reduce_scatter_base(reduce_scatter_flat)
