@@ -49,7 +49,9 @@ def storage_owner(tensor: torch.Tensor) -> torch.Tensor:
 def is_activation_since(tensor: torch.Tensor, first_node: int) -> bool:
     """Whether the tensor's values were computed, with a graph, by this thread's nodes from `first_node` on."""
     node = storage_owner(tensor).grad_fn  # Asking a view can raise, if its base has been changed.
-    return node is not None and first_node <= node._sequence_nr() < next_node_number()
+    if node is None or node.name() == "_NoopSaveInputsBackward":  # An inner checkpoint's marker, in torch 2.9.
+        return False
+    return first_node <= node._sequence_nr() < next_node_number()
 
 
 def is_derived_weight(module: nn.Module, name: str, tensor: torch.Tensor) -> bool:

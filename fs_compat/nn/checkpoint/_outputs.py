@@ -33,7 +33,7 @@ def join_outputs(result: Any, inputs: Sequence[torch.Tensor]) -> Any:
 
     That node also leads to `inputs`, so an earlier checkpoint whose output this one ignores gets zeros too.
     """
-    is_sequence = isinstance(result, tuple | list)
+    is_sequence = isinstance(result, (tuple, list))  # The compiler of torch 2.9 cannot trace a union.
     parts = result if is_sequence else [result]
     outputs = {}
     for part in parts:
