@@ -23,7 +23,7 @@ def clear_away(editor: Editor, replacements: Replacements) -> None:
             others = [each for each in syntax.block_of(guard) if each not in replacements and each not in guards]
             needs_statement = remarks and not others and syntax.parent(guard) is not editor.module.tree
             replacements[guard] = [*remarks, "pass"] if needs_statement else remarks
-        elif isinstance(guard, ast.Try) and _cannot_fail(editor, guard, replacements):
+        elif isinstance(guard, ast.Try) and _has_plain_layout(guard) and _cannot_fail(editor, guard, replacements):
             for statement in [each for each in replacements if _is_in_handler(guard, each)]:
                 del replacements[statement]
             editor.rewrite(guard, functools.partial(_without_try, editor.margin(guard)))
@@ -37,6 +37,12 @@ def _is_left_empty(guard: ast.Try | ast.If, replacements: Replacements) -> bool:
     is_elif = syntax.text_of(guard).startswith("elif")
     acts = any(isinstance(node, ast.Call | ast.NamedExpr) for node in ast.walk(guard.test))
     return not is_elif and (not acts or "fairscale" in syntax.text_of(guard.test))
+
+
+def _has_plain_layout(guard: ast.Try) -> bool:
+    """`_without_try` works on whole lines."""
+    firsts = [guard.body[0], *guard.orelse[:1]]
+    return all(map(syntax.starts_line, firsts)) and ":" in syntax.text_of(guard).partition("\n")[0]
 
 
 def _cannot_fail(editor: Editor, guard: ast.Try, replacements: Replacements) -> bool:

@@ -46,8 +46,10 @@ def items_of(text: str) -> Items:
 
 
 def receiver_of(text: str) -> str:
-    """`model` in `model.method`."""
-    return _code(cst.ensure_type(_parse(text), cst.Attribute).value)
+    """`model` in `model.member` or `model.method(...)`."""
+    node = _parse(text)
+    member = node.func if isinstance(node, cst.Call) else node
+    return _code(cst.ensure_type(member, cst.Attribute).value)
 
 
 def operand(text: str) -> str:

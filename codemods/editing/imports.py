@@ -202,7 +202,7 @@ def _replace(editor: Editor, statement: ast.stmt, lines: list[str], removed: set
         marks = [rest, *[rest if "noqa" in rest else ""] * (len(lines) - 1)]
         commented = (line + mark for line, mark in zip(lines, marks, strict=True))
         editor.splice(start, end + len(rest), f"\n{editor.margin(statement)}".join(commented))
-    elif isinstance(statement, syntax.Import) and rest.strip() and not PRAGMA.fullmatch(rest):
+    elif rest.strip() and not PRAGMA.fullmatch(rest):
         editor.splice(start, end + len(rest), rest.lstrip())
     else:
         _delete_lines(editor, statement, removed, added_at)

@@ -1,6 +1,7 @@
 """A bracketed list whose items can be removed, replaced and added, keeping its layout and comments."""
 
 import dataclasses
+import re
 
 
 @dataclasses.dataclass
@@ -23,10 +24,6 @@ class Items:
         return self.head + opening + "".join(item.code + item.after for item in self.items) + self.tail
 
     @property
-    def callee(self) -> str:
-        return self.head[:-1].rstrip()
-
-    @property
     def arguments(self) -> str:
         return str(self)[len(self.head) : -len(self.tail)]
 
@@ -41,7 +38,7 @@ class Items:
     def remove(self, item: Item) -> None:
         index = self._index(item)
         before = self.items[index - 1].after if index else self.opening
-        rest = item.after.lstrip(" \t").removeprefix(",").lstrip(" \t")
+        rest = _without_comma(item.after).lstrip(" \t")
         is_last = index == len(self.items) - 1
         if "\n" not in before:
             joined = item.after if index else before + rest
@@ -64,11 +61,10 @@ class Items:
             self.items.insert(index, Item(key, code, code, f",{gap}" if self.items else ""))
             return
         last = self.items[-1]
-        line_end, newline, closing = last.after.rpartition("\n")
         if "#" in last.after:
-            comma = "" if line_end.lstrip().startswith(",") else ","
+            line_end, newline, closing = _without_comma(last.after).rpartition("\n")
             gap = gap if "\n" in gap else newline + closing
-            last.after, after = comma + line_end + gap, f",{newline}{closing}"
+            last.after, after = f",{line_end}{gap}", f",{newline}{closing}"
         else:
             last.after, after = f",{gap}", last.after
         self.items.append(Item(key, code, code, after))
@@ -79,3 +75,8 @@ class Items:
         while index and self.items[index - 1].key == "**" and key != "**":
             index -= 1
         self.insert(index, key, code)
+
+
+def _without_comma(after: str) -> str:
+    """It may stand on a later line, after comments that have commas of their own."""
+    return re.sub(r"^((?:[\s\\]|#.*\n)*),", r"\1", after)

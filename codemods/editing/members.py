@@ -16,7 +16,7 @@ def respell(editor: Editor, change: Respell) -> None:
             return editor.expand(template, self=concrete.receiver_of(text))
         call = concrete.items_of(text)
         if "$self" in template:
-            values["self"] = concrete.receiver_of(call.callee)
+            values["self"] = concrete.receiver_of(text)
         if call.items:
             values["first"] = concrete.operand(call.items[0].value)
         if ", $arguments)" not in template:

@@ -59,7 +59,7 @@ def _is_always_there(statement: ast.stmt, name: str) -> bool:
 
 
 def emptied_options(editor: Editor, new: Module) -> Iterator[Edit]:
-    """A dict whose options all went is removed, with its `**` arguments, if nothing else reads it."""
+    """A dict whose options all went is removed, with its `**` arguments, if nothing else reads it. Comments stay."""
     was_empty = {_place(node) for node in _empty_dicts(editor.module)}
     for display in _empty_dicts(new):
         target = syntax.assigned_to(display)
@@ -71,11 +71,11 @@ def emptied_options(editor: Editor, new: Module) -> Iterator[Edit]:
         is_alone = len(syntax.block_of(statement)) > 1 and _has_own_lines(statement)
         is_variable = not isinstance(syntax.scope_of(target).node, ast.ClassDef)
         if is_private and is_only_value and is_alone and is_variable and all(map(_is_last_unpacked, reads)):
-            starts = new.source.line_starts
-            yield Edit(starts[statement.lineno - 1], starts[syntax.end(statement)[0]], "")
+            starts, tidier = new.source.line_starts, Editor(new, editor.surroundings)
+            start, end = starts[statement.lineno - 1], starts[syntax.end(statement)[0]]
+            remarks = [f"{tidier.margin(statement)}{remark}\n" for remark in tidier.remarks_between(start, end)]
+            yield Edit(start, end, "".join(remarks))
             yield from map(_without_argument, reads)
-        elif "#" in syntax.text_of(display):  # The comments were about options that are gone.
-            yield Edit(*new.span(display), "{}" if isinstance(display, ast.Dict) else "dict()")
 
 
 def _empty_dicts(module: Module) -> list[ast.expr]:

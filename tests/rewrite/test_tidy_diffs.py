@@ -143,9 +143,39 @@ def test_options_that_all_went_leave_no_empty_dict(tmp_path):
         def shard(): ...
 
 
+        # faster
         model = shard(torch.nn.Linear(2, 2))
         """
     assert_becomes(tmp_path, before, after)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "model = FSDP(net\n  , flatten_parameters=True  # kept, too\n  , bucket_cap_mb=1\n  , )",
+        "model = FSDP(net)\nmodel.state_dict \\\n  ()  # kept, too",
+        "model = FSDP(net)\n(model.state_dict  # kept, too\n  ())",
+    ],
+    ids=["commas first", "a backslash before the call", "a comment before the call"],
+)
+def test_unusual_line_breaks(tmp_path, code):
+    text = rewritten(tmp_path, f"import torch\n{FSDP}\n\nnet = torch.nn.Linear(2, 2)\n{code}\n").text
+    assert "# kept, too" in text and "model = shard(" in text and "bucket_cap_mb" not in text
+
+
+@pytest.mark.parametrize(
+    "guard",
+    [
+        "try: {}; found = True\nexcept ImportError: found = False  # kept",
+        "try:\n    {}\nexcept ImportError:\n    found = False\nelse: found = True  # kept",
+        "try \\\n:\n    {}\n    found = True  # kept\nexcept ImportError:\n    found = False",
+        "found = True\ntry:\n    {}\nexcept ImportError:\n    pass  # kept",
+    ],
+)
+def test_a_guard_in_an_unusual_layout_keeps_its_statements_and_comments(tmp_path, guard):
+    guard = guard.format("from fairscale.nn import checkpoint_wrapper")
+    text = rewritten(tmp_path, f"import torch\n{guard}\nprint(found, checkpoint_wrapper(torch.nn.ReLU()))\n").text
+    assert "found = True" in text and "# kept" in text and "fairscale.nn" not in text
 
 
 @pytest.mark.parametrize("legacy", [FSDP, f"{FSDP}, checkpoint_wrapper\ncheckpoint_wrapper(torch.nn.GELU(), True)"])
