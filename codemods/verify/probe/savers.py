@@ -38,7 +38,8 @@ class Savers:
         if hasattr(getattr(torch, "export", None), "save"):
             _change_path(torch.export, "save", 1, "f", self._prepare_to_write)
         _change_path(torch, "load", 0, "f", self._guard.path_to_read)
-        _change_path(torch.jit, "load", 0, "f", self._guard.path_to_read)
+        if hasattr(torch.jit, "load"):  # torch 2.16 has no TorchScript.
+            _change_path(torch.jit, "load", 0, "f", self._guard.path_to_read)
         finders.after_import("safetensors", self._guard_safetensors)
         for module in ("safetensors.torch", "safetensors.numpy"):
             finders.after_import(module, lambda name=module: self._watch_safetensors(sys.modules[name]))  # type: ignore[misc]
