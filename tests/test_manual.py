@@ -9,6 +9,7 @@ import pytest
 
 from codemods import cli
 from tests.rewrite.support import rewritten
+from tests.support.before_and_after import require_torch_for
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "legacy_examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,6 +28,7 @@ def test_the_readmes_diff_is_what_the_tool_writes(tmp_path):
 
 
 def test_the_guides_commands_migrate_its_project(tmp_path, monkeypatch):
+    require_torch_for("fsdp2")
     shutil.copytree(ROOT / "legacy_examples" / "tango_style", tmp_path / "project")
     monkeypatch.chdir(tmp_path)
     commands = [shlex.split(block) for block in blocks(ROOT / "docs" / "guide.md", "sh") if block.startswith("fs-")]

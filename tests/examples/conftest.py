@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.before_and_after import rewrite
+from tests.support.before_and_after import require_torch_for, rewrite
 from tests.support.runs import run_script
 
 LEGACY_EXAMPLES = Path(__file__).parents[2] / "legacy_examples"
@@ -37,6 +37,8 @@ class Examples:
         return rewrite(self.original(name), self.new_folder(target) / "project", target)
 
     def _run(self, name, side, world_size, *options):
+        if side != "fairscale":
+            require_torch_for(side, self.rewritten(name, side).report)
         project = self.original(name) if side == "fairscale" else self.rewritten(name, side).project
         return self.run_project(project, name, world_size, *options, with_fairscale=side == "fairscale")
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.before_and_after import assert_same_results, assert_same_savings, rewrite
+from tests.support.before_and_after import assert_same_results, assert_same_savings, require_torch_for, rewrite
 from tests.support.legacy_programs import TARGETS
 from tests.support.runs import run_script
 
@@ -27,6 +27,7 @@ def test_it_stops_and_resumes_alike_on_plain_torch(original, tmp_path, target):
     project, expected = original
     result = rewrite(project, tmp_path / "project", target)
     print(result)
+    require_torch_for(target, result.report)
     for after, before in zip(stop_and_resume(result.project, tmp_path / "run"), expected, strict=True):
         assert_same_results(after, before)
         assert_same_savings(after, before)

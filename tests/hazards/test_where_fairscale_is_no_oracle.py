@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support.before_and_after import assert_same_results, rewrite
+from tests.support.before_and_after import assert_same_results, require_torch_for, rewrite
 from tests.support.legacy_programs import TARGETS, Program, safe
 
 TORCH_WRAPPER = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
@@ -34,6 +34,7 @@ def run_both(bench, legacy, meaning, target):
     result = rewrite(Program("legacy", legacy).write(folder / "legacy"), folder / "rewritten", target)
     print(result)
     assert "fairscale" not in result.libraries
+    require_torch_for(target, result.report)
     expected = bench.run(Program("meaning", meaning).write(folder / "meaning"), with_fairscale=True)
     return result, bench.run(result.project), expected
 

@@ -8,7 +8,9 @@ import re
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
+from torch.distributed.fsdp import FSDPModule
 
 from tests.support.equality import TOLERANCE, assert_same
 
@@ -52,6 +54,12 @@ def rewrite(original, copy, target, *options):
         exit_code = main([str(copy), "--target", target, *options])
     assert exit_code in (0, 1), report.getvalue()
     return Rewrite(copy, exit_code, report.getvalue())
+
+
+def require_torch_for(target, report="FS456"):
+    """Flat units, which are the default, need torch 2.13 on `fsdp2`. A report without that note has none."""
+    if target == "fsdp2" and "FS456" in report and not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+        pytest.skip("this rewrite needs torch 2.13")
 
 
 def numbers_in(text):

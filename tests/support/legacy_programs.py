@@ -7,9 +7,8 @@ import textwrap
 
 import pytest
 import torch
-from torch.distributed.fsdp import FSDPModule
 
-from tests.support.before_and_after import assert_same_results, assert_same_savings, rewrite, sources
+from tests.support.before_and_after import assert_same_results, assert_same_savings, require_torch_for, rewrite, sources
 from tests.support.equality import TOLERANCE
 from tests.support.runs import WarmRanks
 
@@ -158,8 +157,7 @@ class Bench:
         result = rewrite(original, folder / "rewritten", target, "--verbose")
         with _showing(result):
             assert "fairscale" not in result.libraries
-            if "FS456" in result.report and not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
-                pytest.skip("the report says that this rewrite needs a newer torch")
+            require_torch_for(target, result.report)
             after = self.run(result.project)
             assert_same_results(after, before, TOLERANCE[program.dtype])
             if program.same_savings:

@@ -15,6 +15,7 @@ from codemods.migrate import Settings, Target, plan
 from codemods.verify import versions
 from codemods.verify.request import Request
 from codemods.verify.verification import verify
+from tests.support.before_and_after import require_torch_for
 from tests.verify.projects import assert_passes
 
 EXAMPLES = Path(__file__).parents[2] / "legacy_examples"
@@ -40,6 +41,7 @@ def test_every_example_is_listed():
 
 @pytest.mark.parametrize(("command", "target"), CASES, ids=[f"{command} {target.value}" for command, target in CASES])
 def test_an_example_verifies(environment, command, target):
+    require_torch_for(target.value)
     result = verify(Request(EXAMPLES, command.split(), Settings(target=target), steps=2), environment)
     assert_passes(result)
     assert (result.ranks, len(result.rows())) == (8 if command == "nested_wrap_cuda.py" else 2, 2)

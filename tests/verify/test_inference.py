@@ -6,8 +6,6 @@ import pytest
 
 from codemods.verify.result import Verdict
 from tests.verify.projects import (
-    FAIRSCALE,
-    FSDP1,
     NEW_CHECKPOINT,
     OLD_CHECKPOINT,
     SINGLE,
@@ -143,7 +141,7 @@ with torch.no_grad():
 """
 
 
-def test_a_cache_that_torchs_fsdp_copies_shows_in_generation_after_training(prove):
-    result = prove(*both(CACHED, FAIRSCALE, FSDP1), ranks=1)
-    assert first_difference(result) == (1, "output", "call 3 (Net, train.py:19)")  # Only an empty dict is shared.
+def test_a_cache_that_is_copied_shows_in_generation_after_training(prove):
+    result = prove(*both(CACHED, new_train=CACHED.replace("(3), cache)", "(3), dict(cache))")), ranks=1)
+    assert first_difference(result) == (1, "output", "call 2 (Net, train.py:19)")
     assert result.summary.startswith("First after step 1")

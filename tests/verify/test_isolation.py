@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 
 from codemods.verify import copying, notes
 from codemods.verify.copying import copy_project
@@ -17,6 +18,7 @@ from codemods.verify.request import Request, VerifyError
 from codemods.verify.verification import verify
 from tests.verify.projects import assert_passes, migrate_by_hand, single, write
 
+TORCHSCRIPT = ["torchscript"] if hasattr(torch.jit, "script") else []  # torch 2.16 has none.
 LARGE = b"x" * (2 << 20)
 DATA = {"data/large.bin": LARGE, "out/last.pt": LARGE, "out/model.safetensors": LARGE, "out/log.txt": LARGE}
 IMAGES = {f"images/{number}.txt": "pixels" for number in range(1100)}
@@ -113,6 +115,7 @@ def test_writes_stay_in_the_copy(attempt, project):
     assert_passes(attempt(WRITES, arguments=[f"--log={project}/out/absolute.txt", "../neighbour"]))
 
 
+@pytest.mark.skipif(not TORCHSCRIPT, reason="this torch has no TorchScript")
 def test_torchscript_replaces_only_the_copy_of_a_large_file(attempt):
     after = """
         torch.jit.script(nn.Linear(1, 1)).save("out/last.pt")
@@ -147,6 +150,8 @@ WAYS_OUT = {
     "hard link": "os.link(f'{far}/last.pt', 'mine.pt'); open('mine.pt', 'w').close()",
     "home": "os.environ['HOME'] = far; (cache := Path.home() / '.cache').mkdir(); (cache / 'x').write_text('x')",
 }
+if not TORCHSCRIPT:
+    del WAYS_OUT["torchscript"]
 
 
 def way_out(tmp_path, name, far="far"):
@@ -276,7 +281,7 @@ def test_a_project_that_is_installed_in_place_still_runs_from_its_copy(prove, pr
 
 
 @only("namespace", "none")
-@pytest.mark.parametrize("action", ["save", "torchscript", "write", "remove", "connect", "run"])
+@pytest.mark.parametrize("action", ["save", *TORCHSCRIPT, "write", "remove", "connect", "run"])
 def test_the_code_after_a_loop_that_was_ended_early_cannot_reach_outside(attempt, isolation, tmp_path, action):
     real = str(tmp_path / "runs/last.pt")
     with socket.create_server(("127.0.0.1", 0)) as listener:
