@@ -19,7 +19,7 @@ class _Join(torch.autograd.Function):
         ctx.inputs = len(tensors) - count
         outputs = tensors[:count]
         # Returned as they are, they may not be changed in place. That is right only if one is a view of another.
-        if count > 1 and len({id(storage_owner(output)) for output in outputs}) < count:
+        if count > 1 and len(_distinct([storage_owner(output) for output in outputs])) < count:
             return outputs
         return tuple(output.detach() for output in outputs)
 
@@ -35,14 +35,25 @@ def join_outputs(result: Any, inputs: Sequence[torch.Tensor]) -> Any:
     """
     is_sequence = isinstance(result, (tuple, list))  # The compiler of torch 2.9 cannot trace a union.
     parts = result if is_sequence else [result]
-    outputs = {}
-    for part in parts:
-        if isinstance(part, torch.Tensor) and part.requires_grad:
-            outputs[id(part)] = part
+    outputs = _distinct([part for part in parts if isinstance(part, torch.Tensor) and part.requires_grad])
     if not outputs:
         return result
     apply: Callable[..., tuple[torch.Tensor, ...]] = _Join.apply
-    joined = dict(zip(outputs, apply(len(outputs), *outputs.values(), *inputs), strict=True))
+    joined = apply(len(outputs), *outputs, *inputs)
     if not is_sequence:
-        return joined[id(result)]
-    return with_parts(result, {index: joined.get(id(part), part) for index, part in enumerate(parts)})
+        return joined[0]
+    new_parts = dict(enumerate(parts))
+    for index, part in enumerate(parts):
+        for place, output in enumerate(outputs):
+            if part is output:
+                new_parts[index] = joined[place]
+    return with_parts(result, new_parts)
+
+
+def _distinct(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The compiler of torch 2.9 can trace `is`, but not `id`."""
+    found: list[torch.Tensor] = []
+    for tensor in tensors:
+        if not any(tensor is other for other in found):
+            found.append(tensor)
+    return found
