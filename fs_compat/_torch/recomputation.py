@@ -48,7 +48,10 @@ def storage_owner(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_activation_since(tensor: torch.Tensor, first_node: int) -> bool:
     """Whether the tensor's values were computed, with a graph, by this thread's nodes from `first_node` on."""
-    node = storage_owner(tensor).grad_fn  # Asking a view can raise, if its base has been changed.
+    try:
+        node = storage_owner(tensor).grad_fn  # Asking a view can raise, if its base has been changed.
+    except RuntimeError:  # In torch 2.9, another thread can free a tensor that was found by the garbage collector.
+        return False
     if node is None or node.name() == "_NoopSaveInputsBackward":  # An inner checkpoint's marker, in torch 2.9.
         return False
     return first_node <= node._sequence_nr() < next_node_number()
