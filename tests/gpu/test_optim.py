@@ -41,7 +41,7 @@ def average(parameter):
 
 
 def replicated(net):
-    """Stands for torch's DDP, which does not run on the simulated GPU."""
+    """Averages the gradients, as DDP does, with no buckets to count as memory."""
     for parameter in net.parameters():
         parameter.register_post_accumulate_grad_hook(average)
     return net
