@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-_BASE = ["fs_compat._tables", "fs_compat._torch", "fs_compat._messages"]
+_BASE = ["fs_compat._tables", "fs_compat._torch", "fs_compat._messages", "fs_compat._containers"]
 _FACE = [f"fs_compat.{name}" for name in ["nn", "optim", "internal", "utils", "fair_dev"]]
 _READING = ["codemods.files", "codemods.report", "fs_compat._tables"]
 _RESULTS = [f"codemods.analysis.{name}" for name in ["changes", "outcomes", "references", "review"]]
@@ -17,7 +17,7 @@ _RESULTS = [f"codemods.analysis.{name}" for name in ["changes", "outcomes", "ref
 ALLOWED = {
     "fs_compat": ["torch", "safetensors", "transformers"],
     "fs_compat._tables": [],
-    "fs_compat._torch": ["torch", "fs_compat._tables", "fs_compat._messages"],
+    "fs_compat._torch": ["torch", *_BASE],
     "fs_compat._shards": ["torch", *_BASE],
     "fs_compat._engines": ["torch", "fs_compat._shards", *_BASE],
     "fs_compat.convert": ["torch", "safetensors", "fs_compat._shards", "fs_compat._install", "fs_compat.plan", *_BASE],

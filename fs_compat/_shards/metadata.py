@@ -1,4 +1,4 @@
-"""Read what `local_metadata_dict()` wrote, in every layout that fairscale has had."""
+"""The result of `local_metadata_dict()`: read in every format that fairscale has had, and written in its last."""
 
 import functools
 import math
@@ -7,7 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-WRAPPER_NAMES = frozenset({"_fsdp_wrapped_module", "_fpw_module", "_checkpoint_wrapped_module", "_orig_mod"})
+import torch
+
+from fs_compat._tables.wrappers import without_wrappers
+
 _FLAT_KEY = re.compile(r"(^|\.)flat_param(_\d+)?$")
 
 
@@ -38,7 +41,7 @@ class Backing:
 
 
 @dataclass(frozen=True)
-class Unit:
+class UnitLayout:
     """One FSDP instance."""
 
     path: str
@@ -52,16 +55,12 @@ class Unit:
 class Layout:
     """How one rank holds a model. The layouts of one model's ranks compare equal."""
 
-    units: tuple[Unit, ...]
+    units: tuple[UnitLayout, ...]
     buffer_names: tuple[str, ...] = ()
 
     @property
     def backings(self) -> list[Backing]:
         return [backing for unit in self.units for backing in unit.backings]
-
-
-def clean_key(key: str) -> str:
-    return ".".join(part for part in key.split(".") if part not in WRAPPER_NAMES)
 
 
 def join_key(path: str, name: str) -> str:
@@ -86,26 +85,52 @@ def is_metadata(value: object) -> bool:
     return isinstance(value, Mapping) and "param_metadata" in value
 
 
+def write_metadata(layout: Layout) -> dict[str, Any]:
+    """One rank's `local_metadata_dict()`."""
+    return {"param_metadata": [_write_unit(unit) for unit in layout.units], "buffer_names": list(layout.buffer_names)}
+
+
+def _write_unit(unit: UnitLayout) -> dict[str, Any]:
+    prefix = join_key(unit.path, "")  # fairscale's names start at the unit.
+    params = {}
+    for backing in unit.backings:
+        params[backing.key.removeprefix(prefix)] = {
+            "names": [name.removeprefix(prefix) for name in backing.names],
+            "shapes": list(map(torch.Size, backing.shapes)),
+            "numels": backing.numels,
+            "padding": backing.padding,
+        }
+    ties = []
+    for owner, alias in unit.ties:
+        ties.append(_swap_attributes(owner.removeprefix(prefix), alias.removeprefix(prefix)))
+    return {
+        "fsdp_path": unit.path,
+        "params": params,
+        "no_broadcast_optim_state": unit.is_expert,
+        "shared_param_info": ties,
+    }
+
+
 def parse_metadata(metadata: object) -> Layout:
     """Validate one rank's `local_metadata_dict()`."""
     if not isinstance(metadata, Mapping) or not is_metadata(metadata):
         raise ShardError("this is not the result of local_metadata_dict(): it has no 'param_metadata'")
     try:
         units = tuple(_parse_unit(entry) for entry in metadata["param_metadata"])
-        return Layout(units, tuple(clean_key(name) for name in metadata.get("buffer_names", ())))
+        return Layout(units, tuple(without_wrappers(name) for name in metadata.get("buffer_names", ())))
     except KeyError as error:
         raise ShardError(f"the metadata is damaged: a unit has no {error}") from error
     except (AttributeError, IndexError, TypeError, ValueError) as error:
         raise ShardError(f"the metadata is damaged: {error}") from error
 
 
-def _parse_unit(entry: Mapping[str, Any]) -> Unit:
-    path = clean_key(entry["fsdp_path"])
+def _parse_unit(entry: Mapping[str, Any]) -> UnitLayout:
+    path = without_wrappers(entry["fsdp_path"])
     params = entry["params"] if "params" in entry else _params_before_0_3_9(entry)
     backings = tuple(_parse_backing(path, key, fields) for key, fields in params.items() if fields["names"])
     owned = {name for backing in backings for name in backing.names}
     ties = tuple(_parse_tie(path, source, target, owned) for source, target in entry.get("shared_param_info", ()))
-    return Unit(path, backings, ties, bool(entry.get("no_broadcast_optim_state")), "shared_param_info" in entry)
+    return UnitLayout(path, backings, ties, bool(entry.get("no_broadcast_optim_state")), "shared_param_info" in entry)
 
 
 def _params_before_0_3_9(entry: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -133,7 +158,7 @@ def _backing(
     numels: tuple[int, ...],
     padding: int,
 ) -> Backing:
-    plain_names = tuple(join_key(path, clean_key(name)) for name in names)
+    plain_names = tuple(join_key(path, without_wrappers(name)) for name in names)
     backing = Backing(modern_key(join_key(path, key)), plain_names, shapes, padding)
     if len(names) != len(shapes) or backing.numels != list(numels):
         raise ValueError(f"the names, shapes and sizes of {backing.key!r} disagree")
@@ -144,19 +169,19 @@ def _backing(
 
 def modern_key(key: str) -> str:
     """Clean a key of `local_state_dict()`. Up to 0.3.7 the flat parameter had no number."""
-    key = clean_key(key)
+    key = without_wrappers(key)
     return f"{key}_0" if key.rpartition(".")[2] == "flat_param" else key
 
 
-def swap_attributes(first: str, second: str) -> tuple[str, str]:
+def _swap_attributes(first: str, second: str) -> tuple[str, str]:
     """fairscale records a tie with the attribute names exchanged: `b.y = a.x` becomes ("a.y", "b.x")."""
     (first_module, _, first_name), (second_module, _, second_name) = first.rpartition("."), second.rpartition(".")
     return join_key(first_module, second_name), join_key(second_module, first_name)
 
 
 def _parse_tie(path: str, source: str, target: str, owned: set[str]) -> tuple[str, str]:
-    for pair in (swap_attributes(source, target), (source, target)):
-        owner, alias = (join_key(path, clean_key(name)) for name in pair)
+    for pair in (_swap_attributes(source, target), (source, target)):
+        owner, alias = (join_key(path, without_wrappers(name)) for name in pair)
         if owner in owned and alias not in owned:
             return owner, alias
     raise ValueError(f"{target!r} is tied to {source!r}, which its unit does not hold")

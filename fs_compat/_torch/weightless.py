@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fs_compat._containers import leaves, map_leaves
 from fs_compat._torch.support import private
 
 _MOST_REAL_ELEMENTS = 1 << 18
@@ -26,7 +26,7 @@ class _LargeOnMeta(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         if any(tensor.is_meta for tensor in tensors):
             with contextlib.suppress(RuntimeError):  # A real mask can index a meta tensor, and a meta mask cannot.
                 if func is torch.ops.aten.index.Tensor:
@@ -41,8 +41,14 @@ class _LargeOnMeta(TorchDispatchMode):
         return func(*args, **kwargs)
 
 
+def _to_meta(value: object) -> object:
+    if isinstance(value, torch.Tensor):
+        return value.to(_META)
+    return value
+
+
 def _on_meta(func: Any, args: Any, kwargs: Any) -> Any:
-    args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(_META), (args, kwargs))
+    args, kwargs = map_leaves(_to_meta, (args, kwargs))
     if "device" in kwargs:
         kwargs = {**kwargs, "device": _META}
     return func(*args, **kwargs)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from fs_compat._containers import children
 from fs_compat._shards.metadata import Layout, ShardError, is_metadata, parse_metadata
 from fs_compat.convert import _entries, _infer, _names, _paths
 from fs_compat.convert._factory import Factory
@@ -19,7 +20,7 @@ from fs_compat.convert._models import Model, NoMetadataError, closeness, fit, is
 from fs_compat.convert._optimizer import Optimizer, UnnamedError, is_elementwise, is_optimizer, read_optimizer
 from fs_compat.convert._packed import packed
 from fs_compat.convert._report import ConvertError, some
-from fs_compat.convert._tree import ABSENT, KeyPath, children, find, get, replaced, same_value, show
+from fs_compat.convert._tree import ABSENT, KeyPath, find, get, replaced, same_value, show
 from fs_compat.convert._unpickle import MadePlain
 
 RANK_KEYS = ("rank", "global_rank", "world_rank", "shard_id")
@@ -65,7 +66,7 @@ class Checkpoint:
         """The user's own entries."""
         taken = [*(m.path for m in self.models), *(o.path for o in self.optimizers), *self.metadata_paths]
         rest = replaced(self.trees[rank], dict.fromkeys([*taken, *self.left_out], ABSENT))
-        return {str(key): value for key, value in children(rest)}
+        return {str(key): value for key, value in children(rest).items()}
 
 
 def read_checkpoint(files: Sequence[Path], options: ReadOptions, layout: Layout | None) -> Checkpoint:
@@ -159,7 +160,7 @@ def _named(checkpoint: Checkpoint, key: str, found: Sequence[KeyPath], what: str
     def search(tree: Any, path: KeyPath) -> KeyPath | None:
         if show(path) == key:
             return path if isinstance(tree, Mapping) and all(isinstance(name, str) for name in tree) else None
-        inner = ((child, (*path, name)) for name, child in children(tree))
+        inner = ((child, (*path, name)) for name, child in children(tree).items())
         hits = (search(child, at) for child, at in inner if f"{key}.".startswith(f"{show(at)}."))
         return next((hit for hit in hits if hit is not None), None)
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from fs_compat._containers import children
 from fs_compat.convert._optimizer import is_optimizer
 from fs_compat.convert._report import ConvertError, some
-from fs_compat.convert._tree import KeyPath, children, replaced, show
+from fs_compat.convert._tree import KeyPath, replaced, show
 
 _STEP = re.compile(
     r"_?((global|total|train|training|current|cur|last|completed|optimizer|optim|num|n)_?)*"
@@ -66,7 +67,7 @@ def renumbered(trees: Sequence[Any], skipped: Collection[KeyPath], index: int, c
 def _counts(tree: Any, path: KeyPath, skipped: Collection[KeyPath]) -> Iterator[tuple[KeyPath, int]]:
     if path in skipped:
         return
-    for key, value in children(tree):
+    for key, value in children(tree).items():
         if key == "state" and is_optimizer(tree):  # That is checked as it is merged.
             continue
         name = key if isinstance(key, str) else ""
@@ -88,7 +89,9 @@ def looks_like_shards(value: Any, shard_sizes: Sequence[int], parameters: int, r
 
     `shard_sizes` is empty beside a full state dict, and `ranks` is then 1 if only one rank saved.
     """
-    tensors = [value] if isinstance(value, torch.Tensor) else [item for _, item in children(value) if item is not None]
+    tensors = (
+        [value] if isinstance(value, torch.Tensor) else [item for item in children(value).values() if item is not None]
+    )
     if not all(isinstance(item, torch.Tensor) and item.is_floating_point() and item.dim() == 1 for item in tensors):
         return False
     sizes = [len(tensor) for tensor in tensors]

@@ -20,7 +20,8 @@ import torch.distributed as dist
 from torch import nn
 
 from fs_compat._install import install
-from fs_compat._shards.metadata import clean_key, join_key, parse_metadata
+from fs_compat._shards.metadata import join_key, parse_metadata
+from fs_compat._tables.wrappers import without_wrappers
 from fs_compat._torch.weightless import start_lone_process_group
 from fs_compat.convert._blueprint import Blueprint, Cut
 from fs_compat.convert._report import ConvertError
@@ -111,11 +112,11 @@ def _keep_stride(module: nn.Module, _name: str, _parameter: nn.Parameter) -> Non
 def _read(model: nn.Module, source: str) -> Blueprint:
     blueprint = Blueprint(source, f"{source} has no such tensor, or makes it outside fairscale's parallel layers")
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        blueprint.uncut[clean_key(name)] = tuple(parameter.shape)
+        blueprint.uncut[without_wrappers(name)] = tuple(parameter.shape)
         if parameter.requires_grad:
-            blueprint.parameters.append(clean_key(name))
+            blueprint.parameters.append(without_wrappers(name))
     for name, buffer in model.named_buffers(remove_duplicate=False):
-        blueprint.uncut[clean_key(name)] = tuple(buffer.shape)
+        blueprint.uncut[without_wrappers(name)] = tuple(buffer.shape)
     if callable(describe := getattr(model, "local_metadata_dict", None)):
         blueprint.layout = parse_metadata(describe())
         for backing in blueprint.layout.backings:
@@ -125,7 +126,7 @@ def _read(model: nn.Module, source: str) -> Blueprint:
             blueprint.uncut.update({alias: blueprint.uncut[owner] for owner, alias in unit.ties})
     modules: dict[str, nn.Module] = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        modules[clean_key(path)] = module  # A wrapper comes first, and gives way to what it wraps.
+        modules[without_wrappers(path)] = module  # A wrapper comes first, and gives way to what it wraps.
     for path in modules:
         _read_layer(path, modules, blueprint)
     return blueprint

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
+from fs_compat._containers import map_leaves
 from fs_compat._shards.pieces import Pieces
 from fs_compat._torch.checkpoint_files import dcp_location, flatten_for_dcp
 from fs_compat.convert._archive import Advance, Archive, write_bytes
 from fs_compat.convert._models import as_pieces
 from fs_compat.convert._report import ConvertError
-from fs_compat.convert._tree import mapped
 
 _SAFETENSORS_DTYPES = {
     **{"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "complex64": "C64", "bool": "BOOL"},
@@ -112,7 +112,7 @@ def plan_dcp(tree: Mapping[str, Any]) -> Output:
         behind[id(empty := torch.empty(0))] = tensor
         return empty
 
-    hollow = mapped(tree, placeholder)
+    hollow = map_leaves(placeholder, tree)
     flat, nesting = flatten_for_dcp(hollow)
     described: dict[str, Any] = {}
     tensors: dict[Pieces, list[tuple[torch.Size, Archive]]] = {}
@@ -120,7 +120,7 @@ def plan_dcp(tree: Mapping[str, Any]) -> Output:
     for key, value in flat.items():
         if (tensor := behind.get(id(value))) is None:
             described[key] = dcp.BytesStorageMetadata()
-            places[Archive(mapped(value, lambda leaf: behind.get(id(leaf), leaf)))] = [dcp.MetadataIndex(key)]
+            places[Archive(map_leaves(lambda leaf: behind.get(id(leaf), leaf), value))] = [dcp.MetadataIndex(key)]
             continue
         if tensor not in tensors:  # Tied names point at the same bytes.
             tensors[tensor] = [(offsets, Archive(chunk)) for offsets, chunk in _rows(tensor)]

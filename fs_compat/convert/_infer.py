@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 
-from fs_compat._shards.metadata import Backing, clean_key, join_key
+from fs_compat._shards.metadata import Backing, join_key
 from fs_compat._shards.pieces import fingerprint, looks_constant, same_bits
+from fs_compat._tables.wrappers import FSDP_CHILD, without_wrappers
 from fs_compat._torch.checkpoint_files import module_versions
 from fs_compat.convert._models import STATISTICS
 
 
 def unit_paths(state_dict: Mapping[str, Any]) -> list[str]:
     """The wrappers' names are taken out of the keys, but stay in the record of module versions."""
-    prefixes = [prefix for prefix in module_versions(state_dict) if prefix.endswith("_fsdp_wrapped_module")]
-    return list(dict.fromkeys(clean_key(prefix) for prefix in prefixes))
+    prefixes = [prefix for prefix in module_versions(state_dict) if prefix.endswith(FSDP_CHILD)]
+    return list(dict.fromkeys(without_wrappers(prefix) for prefix in prefixes))
 
 
 def unflattened_backings(state_dict: Mapping[str, Any]) -> list[Backing]:
@@ -27,7 +28,7 @@ def unflattened_backings(state_dict: Mapping[str, Any]) -> list[Backing]:
         if isinstance(value, torch.Tensor) and value.is_floating_point() and not key.endswith(STATISTICS):
             twin = seen.setdefault(fingerprint(value), value)
             if twin is value or looks_constant(value) or not same_bits(twin, value):  # otherwise a tied name
-                backings.append(Backing(clean_key(key), (clean_key(key),), (tuple(value.shape),)))
+                backings.append(Backing(without_wrappers(key), (without_wrappers(key),), (tuple(value.shape),)))
     return backings
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fs_compat._shards.metadata import clean_key
+from fs_compat._tables.wrappers import without_wrappers
 from fs_compat._torch.checkpoint_files import module_versions
 from fs_compat.convert._blueprint import PASS_MODEL, Blueprint, Cut
 
@@ -22,7 +22,7 @@ _UNCUT = re.compile(r"(layers\.\d+\.(attention|ffn)_)?norm\.weight|(.+\.)?rope\.
 def llama_blueprint(folder: Path, state: Mapping[str, Any]) -> Blueprint:
     """`state` is any one part's. If that is no Llama, the blueprint knows nothing, and its advice says why."""
     file = folder / PARAMS_FILE
-    shapes = {clean_key(key): tuple(value.shape) for key, value in state.items() if hasattr(value, "shape")}
+    shapes = {without_wrappers(key): tuple(value.shape) for key, value in state.items() if hasattr(value, "shape")}
     projection = next((shape for name, shape in shapes.items() if name.endswith(".attention.wo.weight")), ())
     if len(projection) != 2 or 0 in projection:
         return Blueprint()

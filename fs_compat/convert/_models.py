@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from fs_compat._shards.merge import Shards
-from fs_compat._shards.metadata import Layout, ShardError, clean_key, is_flat_key, modern_key, padding_of
+from fs_compat._shards.metadata import Layout, ShardError, is_flat_key, modern_key, padding_of
 from fs_compat._shards.pieces import Pieces, fingerprint, looks_constant, same_bits
+from fs_compat._tables.wrappers import FLATTEN_CHILD, without_wrappers
 from fs_compat._torch.checkpoint_files import module_versions, with_module_versions
 from fs_compat.convert._load import TORCH_SHARDS
 from fs_compat.convert._report import ConvertError, some
@@ -104,7 +105,7 @@ def read_model(
 
 
 def _is_whole(weights: Mapping[str, Any], layout: Layout) -> bool:
-    shapes = {clean_key(key): getattr(value, "shape", None) for key, value in weights.items()}
+    shapes = {without_wrappers(key): getattr(value, "shape", None) for key, value in weights.items()}
     return all(
         shapes.get(name) == shape for b in layout.backings for name, shape in zip(b.names, b.shapes, strict=True)
     )
@@ -125,7 +126,7 @@ def _read_whole(
             f"its parameters' names and shapes. {RECIPE}"
         )
     buffers = layout.buffer_names if layout else ()
-    trained = [key for key in tensors if clean_key(key) not in buffers and not key.endswith(STATISTICS)]
+    trained = [key for key in tensors if without_wrappers(key) not in buffers and not key.endswith(STATISTICS)]
     own = [key for key in trained if key in unlike]
     has_experts = layout is not None and any(unit.is_expert for unit in layout.units)
     if 2 * len(own) > len(trained) and not has_experts:
@@ -136,12 +137,12 @@ def _read_whole(
             "params.json beside them, or --model package.module:factory, to say how their tensors were cut"
         )
     kept = copies.get(keep_rank, first)
-    state = {clean_key(key): value for key, value in kept.items()}
+    state = {without_wrappers(key): value for key, value in kept.items()}
     if len(state) < len(kept):
         raise ConvertError(f"{where} has keys that are the same once the wrappers' names are taken out")
     model = Model(path, first, _finish(state, first, reorder=False), layout)
-    model.unlike_experts = [clean_key(key) for key in own]
-    model.unlike_buffers = [clean_key(key) for key in unlike if key not in own]
+    model.unlike_experts = [without_wrappers(key) for key in own]
+    model.unlike_buffers = [without_wrappers(key) for key in unlike if key not in own]
     return model
 
 
@@ -153,14 +154,14 @@ def _looks_sharded(saved: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]
     if not may_differ or not weights or any(value.dim() > 1 for value in weights):
         return False
     # A loss's class weights are a state dict of one vector too.
-    return "_fpw_module" in module_versions(saved) or (len(weights) > 1 and any("weight" in key for key in tensors))
+    return FLATTEN_CHILD in module_versions(saved) or (len(weights) > 1 and any("weight" in key for key in tensors))
 
 
 def _finish(state: Mapping[str, Any], saved: Mapping[str, Any], reorder: bool = True) -> dict[str, Any]:
     """Give the keys the order of the model's modules, and keep the versions that modules read when they load."""
-    versions = {clean_key(prefix): version for prefix, version in module_versions(saved).items()}
+    versions = {without_wrappers(prefix): version for prefix, version in module_versions(saved).items()}
     position = {prefix: index for index, prefix in enumerate(versions)}
-    written = {clean_key(key): index for index, key in enumerate(saved)}
+    written = {without_wrappers(key): index for index, key in enumerate(saved)}
 
     def place(name: str) -> tuple[int, int]:
         return position.get(name.rpartition(".")[0], len(position)), written.get(name, -1)

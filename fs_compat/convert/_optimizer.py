@@ -31,7 +31,7 @@ class UnnamedError(Exception):
 
 
 @dataclass(frozen=True)
-class Slot:
+class OptimizedTensor:
     """A tensor that an optimizer could have been given."""
 
     backing: Backing
@@ -42,7 +42,7 @@ class Slot:
 class Optimizer:
     path: KeyPath
     saved: Mapping[str, Any]  # rank 0's dict, as it was
-    groups: list[list[Slot]]
+    groups: list[list[OptimizedTensor]]
     state: dict[str, dict[str, Any]]  # by parameter name, with Pieces for what has the parameter's shape
     keeps_keys: bool = False  # It was never sharded, so it goes back to the same optimizer.
     model_order: Sequence[str] = ()  # If given, each group lists its names in this order.
@@ -123,7 +123,7 @@ def read_optimizer(
     raise UnnamedError(reasons[0])
 
 
-def _candidates(models: Sequence[Model], world_size: int) -> Iterator[tuple[list[Slot], bool]]:
+def _candidates(models: Sequence[Model], world_size: int) -> Iterator[tuple[list[OptimizedTensor], bool]]:
     described = [model for model in models if model.layout]
     for model in described:
         yield _slots(model, world_size), False
@@ -133,15 +133,15 @@ def _candidates(models: Sequence[Model], world_size: int) -> Iterator[tuple[list
     for model in models:
         if not model.layout:
             for backings in (_infer.flattened_backings(model.saved), _infer.unflattened_backings(model.saved)):
-                yield [Slot(backing) for backing in backings], True
+                yield [OptimizedTensor(backing) for backing in backings], True
 
 
-def _under(prefix: str, slot: Slot) -> Slot:
+def _under(prefix: str, slot: OptimizedTensor) -> OptimizedTensor:
     names = tuple(join_key(prefix, name) for name in slot.backing.names)
     return replace(slot, backing=replace(slot.backing, key=join_key(prefix, slot.backing.key), names=names))
 
 
-def _slots(model: Model, world_size: int) -> list[Slot]:
+def _slots(model: Model, world_size: int) -> list[OptimizedTensor]:
     """In the order of `model.parameters()`."""
     assert model.layout is not None
     experts = {b.key for unit in model.layout.units if unit.is_expert for b in unit.backings}
@@ -159,12 +159,12 @@ def _slots(model: Model, world_size: int) -> list[Slot]:
             return next(at for key, at in position.items() if key.startswith(join_key(units.get(backing.key, ""), "")))
 
         keys = [backing.key for backing in sorted(backings.values(), key=first_key)]
-    slots: dict[str, Slot] = {}
+    slots: dict[str, OptimizedTensor] = {}
     for key in keys:
         if (owner := aliases.get(key, key)) in backings and owner not in slots:
             # torch calls a tied parameter by the first of its names.
             backing = backings[owner] if key == owner else replace(backings[owner], key=key, names=(key,))
-            slots[owner] = Slot(backing, owner in whole and world_size > 1)
+            slots[owner] = OptimizedTensor(backing, owner in whole and world_size > 1)
     return list(slots.values())
 
 
@@ -181,8 +181,8 @@ def _only(found: Sequence[Hashable] | None) -> Any:
 
 
 def _match(
-    saved: Mapping[str, Any], slots: Sequence[Slot], world_size: int, order: Sequence[str] | None
-) -> list[list[Slot]]:
+    saved: Mapping[str, Any], slots: Sequence[OptimizedTensor], world_size: int, order: Sequence[str] | None
+) -> list[list[OptimizedTensor]]:
     positions = [group["params"] for group in saved["param_groups"]]
     if order is None and all("param_names" in group for group in saved["param_groups"]):
         order = [name for group in saved["param_groups"] for name in group["param_names"]]
@@ -196,7 +196,7 @@ def _match(
         names = iter(order)
         return [[by_key[modern_key(next(names))] for _ in group] for group in positions]
     sizes = [[_size(saved["state"].get(position, {})) for position in group] for group in positions]
-    found: list[tuple[tuple[Slot, ...], ...]] = []
+    found: list[tuple[tuple[OptimizedTensor, ...], ...]] = []
     # Code that makes several groups often fills them from sorted names.
     for listed in [slots, sorted(slots, key=lambda slot: slot.backing.key)][: 1 + (len(positions) > 1)]:
         ways = assignments(sizes, [chunk_size(s.backing.numel, 1 if s.is_whole else world_size) for s in listed])
@@ -207,7 +207,11 @@ def _match(
 
 
 def _merge(
-    dicts: Sequence[Any], groups: Sequence[Sequence[Slot]], labels: Sequence[str], keep_rank: int, is_inferred: bool
+    dicts: Sequence[Any],
+    groups: Sequence[Sequence[OptimizedTensor]],
+    labels: Sequence[str],
+    keep_rank: int,
+    is_inferred: bool,
 ) -> dict[str, dict[str, Any]]:
     state: dict[str, dict[str, Any]] = {}
     for saved, slots in zip(dicts[0]["param_groups"], groups, strict=True):
@@ -254,7 +258,7 @@ def _split(key: str, value_of: Callable[[int], Any], ranks: int, backing: Backin
 
 
 def _read_gathered(
-    path: KeyPath, saved: Mapping[str, Any], slots: Sequence[Slot], is_inferred: bool, keep_rank: int
+    path: KeyPath, saved: Mapping[str, Any], slots: Sequence[OptimizedTensor], is_inferred: bool, keep_rank: int
 ) -> Optimizer:
     """`gather_full_optim_state_dict` numbers the parameters unit by unit, and maps each number to its unit."""
     if keep_rank and saved.get("uncollected_local_ids"):
@@ -275,7 +279,7 @@ def _read_gathered(
     group, state = [], {}
     for entry, (_, name, shape) in zip(entries, (known[at] for at in chosen), strict=True):
         backing = Backing(name, (name,), (shape,))
-        group.append(Slot(backing))
+        group.append(OptimizedTensor(backing))
         if entry:
             state[name] = {key: _split_gathered(key, value, backing) for key, value in entry.items()}
     return Optimizer(path, saved, [group], state)

@@ -4,7 +4,6 @@ A mapped tensor still costs a kilobyte as an object. Ranks save dicts of the sam
 each rank keeps only where its tensors lie. They are made again when they are read.
 """
 
-import copy
 import ctypes
 from array import array
 from collections.abc import Iterator, Mapping
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fs_compat._containers import with_children
 from fs_compat.convert._models import is_state_dict
 from fs_compat.convert._optimizer import is_optimizer
 from fs_compat.convert._tree import find, get, replaced
@@ -81,10 +81,7 @@ def packed(tree: Any, forms: list[dict[Any, Any]]) -> Any:
 
 def _form_of(value: Any, tensors: list[torch.Tensor]) -> Any:
     if isinstance(value, dict):
-        form = copy.copy(value)
-        for key, child in value.items():
-            form[key] = _form_of(child, tensors)
-        return form
+        return with_children(value, {key: _form_of(child, tensors) for key, child in value.items()})
     if isinstance(value, int | float | str | None):
         return value
     if not isinstance(value, torch.Tensor) or not value.numel():

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from fs_compat._shards.metadata import Backing, Layout, Unit
+from fs_compat._containers import children
+from fs_compat._shards.metadata import Backing, Layout, UnitLayout
 from fs_compat._shards.pieces import Pieces
 from fs_compat.convert import _agreement, _entries
 from fs_compat.convert._blueprint import Blueprint, Cut
@@ -16,7 +17,7 @@ from fs_compat.convert._cutting import Share, cut_model, cut_optimizer
 from fs_compat.convert._models import Model
 from fs_compat.convert._optimizer import Optimizer, UnnamedError, is_elementwise, is_optimizer, read_optimizer
 from fs_compat.convert._report import ConvertError, some
-from fs_compat.convert._tree import ABSENT, KeyPath, children, find, get, replaced, same_value, show
+from fs_compat.convert._tree import ABSENT, KeyPath, find, get, replaced, same_value, show
 
 
 @dataclass
@@ -86,7 +87,7 @@ def match_parts(
                 first.left_out[path] = str(error)
     first.optimizers = [optimizer for optimizer in first.optimizers if optimizer.path not in first.left_out]
     _leave_out_other_cut_tensors(parts, main)
-    note_entries(first, [dict(children(tree)) for tree in _other_entries(parts)], "part")
+    note_entries(first, [children(tree) for tree in _other_entries(parts)], "part")
     if new_count != len(checkpoints):
         first.notes += blueprint.notes
     return parts
@@ -169,7 +170,7 @@ def _read_plain_optimizer(
     keys = [key for group in saved["param_groups"] for key in group["params"]]
     if all(isinstance(key, str) for key in keys):
         order = keys
-    described = replace(model, layout=Layout((Unit("", tuple(backings.values())),)), shards=None)
+    described = replace(model, layout=Layout((UnitLayout("", tuple(backings.values())),)), shards=None)
     optimizer = read_optimizer(path, [saved], [described], checkpoint.labels[:1], 0, order)
     optimizer.keeps_keys = True
     _check_shapes(optimizer)
@@ -208,7 +209,7 @@ def _leave_out_other_cut_tensors(parts: Parts, main: Model) -> None:
         return value.shape == flat_shape or (value.dim() > 1 and (bool(others) or value.shape in cut_shapes))
 
     def holds_weights(value: Any) -> bool:
-        return is_weight(value) or (value is not rest and any(is_weight(child) for _, child in children(value)))
+        return is_weight(value) or (value is not rest and any(is_weight(child) for child in children(value).values()))
 
     for path in find(rest, holds_weights):
         if not others or not all(same_value(get(rest, path), get(other, path)) for other in others):

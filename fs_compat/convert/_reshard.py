@@ -1,12 +1,13 @@
 """Cut a merged checkpoint into fairscale's per-rank files for another number of ranks."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from fs_compat._shards.merge import Shards
-from fs_compat._shards.metadata import Backing, Layout, chunk_size, join_key, modern_key, padding_of, swap_attributes
+from fs_compat._shards.metadata import Backing, Layout, chunk_size, modern_key, padding_of, write_metadata
 from fs_compat._shards.pieces import Pieces
 from fs_compat._torch.checkpoint_files import module_versions, with_module_versions
 from fs_compat.convert import _infer, _paths
@@ -76,26 +77,12 @@ def _weights(model: Model, layout: Layout, rank: int, ranks: int) -> dict[str, A
 def _metadata(layout: Layout, whole: set[str], rank: int, ranks: int) -> dict[str, Any]:
     units = []
     for unit in layout.units:
-        prefix = join_key(unit.path, "")
-        params = {
-            backing.key.removeprefix(prefix): {
-                "names": [name.removeprefix(prefix) for name in backing.names],
-                "shapes": [torch.Size(shape) for shape in backing.shapes],
-                "numels": backing.numels,
-                "padding": 0 if backing.key in whole else padding_of(backing.numel, rank, ranks),
-            }
-            for backing in unit.backings
-        }
-        ties = [swap_attributes(owner.removeprefix(prefix), alias.removeprefix(prefix)) for owner, alias in unit.ties]
-        units.append(
-            {
-                "fsdp_path": unit.path,
-                "params": params,
-                "no_broadcast_optim_state": unit.is_expert,
-                "shared_param_info": ties,
-            }
-        )
-    return {"param_metadata": units, "buffer_names": list(layout.buffer_names)}
+        backings = []
+        for backing in unit.backings:
+            padding = 0 if backing.key in whole else padding_of(backing.numel, rank, ranks)
+            backings.append(replace(backing, padding=padding))
+        units.append(replace(unit, backings=tuple(backings)))
+    return write_metadata(replace(layout, units=tuple(units)))
 
 
 def _optimizer(optimizer: Optimizer, rank: int, ranks: int) -> Mapping[str, Any]:

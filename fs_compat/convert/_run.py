@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from fs_compat._shards.metadata import clean_key
 from fs_compat._shards.pieces import Pieces
+from fs_compat._tables.wrappers import without_wrappers
 from fs_compat.convert import _formats, _infer, _names
 from fs_compat.convert._checkpoint import (
     RANK_KEYS,
@@ -145,7 +145,7 @@ def _plan_safetensors(checkpoint: Checkpoint) -> _formats.Output:
 
 def _remarks_on_model(checkpoint: Checkpoint, model: Model, notes: list[str], problems: list[str]) -> None:
     changed = [
-        clean_key(key)
+        without_wrappers(key)
         for key, value in model.saved.items()
         if key in checkpoint.made_plain.keys and not isinstance(value, torch.Tensor)
     ]

@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fs_compat._shards.metadata import Layout, chunk_size, clean_key
+from fs_compat._shards.metadata import Layout, chunk_size
+from fs_compat._tables.wrappers import without_wrappers
 from fs_compat.convert import _names, _paths
 from fs_compat.convert._agreement import check_count
 from fs_compat.convert._blueprint import Blueprint
@@ -92,7 +93,7 @@ def _is_unlike(state: Mapping[str, Any], file: Path, path: KeyPath) -> bool:
 def _count_by_shapes(state: Mapping[str, Any], blueprint: Blueprint) -> int:
     """Shards of FSDP are vectors, and packed integers have shapes of their own, so neither tells."""
     for key, value in state.items():
-        cut, shape = blueprint.cuts.get(clean_key(key)), getattr(value, "shape", ())
+        cut, shape = blueprint.cuts.get(without_wrappers(key)), getattr(value, "shape", ())
         if cut and len(shape) == 2 and value.dtype.is_floating_point and 0 < shape[cut.dim] < cut.length:
             return chunk_size(cut.length, shape[cut.dim])
     return 1

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fs_compat._containers import children
 from fs_compat._shards.pieces import same_bits
 
 KeyPath = tuple[Any, ...]
@@ -16,24 +17,18 @@ def show(path: KeyPath) -> str:
     return ".".join(str(key) for key in path)
 
 
-def children(value: Any) -> list[tuple[Any, Any]]:
-    if isinstance(value, Mapping):
-        return list(value.items())
-    return list(enumerate(value)) if type(value) in (list, tuple) else []
-
-
 def find(tree: Any, wanted: Callable[[Any], bool], path: KeyPath = ()) -> Iterator[KeyPath]:
     """Where the outermost wanted values are."""
     if wanted(tree):
         yield path
     else:
-        for key, child in children(tree):
+        for key, child in children(tree).items():
             yield from find(child, wanted, (*path, key))
 
 
 def get(tree: Any, path: KeyPath) -> Any:
     for key in path:
-        tree = tree.get(key, ABSENT) if isinstance(tree, Mapping) else dict(children(tree)).get(key, ABSENT)
+        tree = tree.get(key, ABSENT) if isinstance(tree, Mapping) else children(tree).get(key, ABSENT)
     return tree
 
 
@@ -41,7 +36,7 @@ def replaced(tree: Any, changes: Mapping[KeyPath, Any]) -> Any:
     """A copy with other values at some paths. `ABSENT` removes an entry, and a container that it leaves empty."""
     if () in changes:
         return changes[()]
-    items = dict(children(tree))
+    items = children(tree)
     for key in dict.fromkeys(path[0] for path in changes):
         items[key] = replaced(items.get(key), {path[1:]: new for path, new in changes.items() if path[0] == key})
     if items and all(value is ABSENT for value in items.values()):
@@ -57,13 +52,6 @@ def replaced(tree: Any, changes: Mapping[KeyPath, Any]) -> Any:
     return result
 
 
-def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
-    """A plain copy with every leaf changed."""
-    if isinstance(tree, Mapping):
-        return {key: mapped(child, change) for key, child in tree.items()}
-    return type(tree)(mapped(child, change) for child in tree) if type(tree) in (list, tuple) else change(tree)
-
-
 def same_value(first: Any, second: Any) -> bool:
     """False only where two ranks' entries are seen to differ: objects of other classes count as equal."""
     if type(first) is not type(second) and not (isinstance(first, Mapping) and isinstance(second, Mapping)):
@@ -71,7 +59,7 @@ def same_value(first: Any, second: Any) -> bool:
     if isinstance(first, torch.Tensor):
         return first.layout != torch.strided or same_bits(first, second)
     if isinstance(first, Mapping | list | tuple):
-        left, right = dict(children(first)), dict(children(second))
+        left, right = children(first), children(second)
         return left.keys() == right.keys() and all(same_value(left[key], right[key]) for key in left)
     if hasattr(first, "tobytes"):
         return bool(first.tobytes() == second.tobytes())

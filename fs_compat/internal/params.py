@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from fs_compat._containers import map_leaves
 
 
 @dataclasses.dataclass
@@ -24,14 +26,16 @@ def get_global_rank(group: Any, rank: int) -> int:
 
 def recursive_copy_to_device(value: Any, non_blocking: bool, device: torch.device) -> Any:
     """Rebuild nested lists, tuples and mappings with their tensors on `device`."""
-    if isinstance(value, torch.Tensor):
-        return value.to(device, non_blocking=non_blocking)
-    if isinstance(value, Mapping):
-        return {key: recursive_copy_to_device(item, non_blocking, device) for key, item in value.items()}
-    for kind in (list, tuple):
-        if isinstance(value, kind):
-            return kind(recursive_copy_to_device(item, non_blocking, device) for item in value)
-    return value
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(device, non_blocking=non_blocking)
+        for base in (list, tuple):
+            if isinstance(leaf, base):  # As in fairscale, a subclass such as a named tuple comes back plain.
+                return map_leaves(move, base(leaf))
+        return leaf
+
+    return map_leaves(move, value)
 
 
 def calc_grad_norm(parameters: torch.Tensor | Iterable[torch.Tensor], p: float) -> torch.Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fs_compat.internal._nested import put_tensors, take_tensors
+from fs_compat._containers import put_tensors, take_tensors
 from fs_compat.internal.params import calc_grad_norm, get_global_rank, recursive_copy_to_device
 
 __all__ = ["broadcast_object", "calc_grad_norm", "get_global_rank", "recursive_copy_to_device"]

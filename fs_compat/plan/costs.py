@@ -26,7 +26,7 @@ class Setup:
 
 
 @dataclass
-class Unit:
+class UnitCost:
     name: str
     kind: str
     parameters: int
@@ -34,9 +34,9 @@ class Unit:
     gradient_bytes: int
     gather_bytes: int
     reduce_bytes: int
-    children: list["Unit"] = field(default_factory=list)
+    children: list["UnitCost"] = field(default_factory=list)
 
-    def walk(self) -> Iterator["Unit"]:
+    def walk(self) -> Iterator["UnitCost"]:
         yield self
         for child in self.children:
             yield from child.walk()
@@ -54,7 +54,7 @@ class Row:
     depth: int
     name: str
     count: int
-    unit: Unit
+    unit: UnitCost
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,14 +98,14 @@ def make_plan(model: nn.Module, policy: Policy, setup: Setup) -> Plan:
     )
 
 
-def _units(tree: Tree, names: Sequence[str], setup: Setup) -> Unit:
+def _units(tree: Tree, names: Sequence[str], setup: Setup) -> UnitCost:
     held: dict[str, list[nn.Parameter]] = {name: [] for name in ["", *names]}
     for home, parameters in tree.parameters.items():
         held[next(name for name in (home, *enclosing(home)) if name in held)] += parameters
     units = {}
     for name, parameters in held.items():
         trained = [parameter for parameter in parameters if parameter.requires_grad]
-        units[name] = Unit(
+        units[name] = UnitCost(
             name,
             type(tree.modules[name]).__name__,
             sum(parameter.numel() for parameter in parameters),
@@ -136,12 +136,12 @@ def _without_numbers(name: str) -> str:
     return re.sub(r"(?<![^.])[0-9]+(?![^.])", "*", name)
 
 
-def _shape(unit: Unit) -> object:
+def _shape(unit: UnitCost) -> object:
     return _without_numbers(unit.name), unit.kind, unit.parameters, unit.gradient_bytes, *map(_shape, unit.children)
 
 
-def _fold(units: Sequence[Unit], depth: int) -> Iterator[Row]:
-    groups: dict[object, list[Unit]] = {}
+def _fold(units: Sequence[UnitCost], depth: int) -> Iterator[Row]:
+    groups: dict[object, list[UnitCost]] = {}
     for unit in units:
         groups.setdefault(_shape(unit), []).append(unit)
     for alike in groups.values():

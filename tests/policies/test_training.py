@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, fully_shard
 
 import fs_compat.nn
-from fs_compat._shards.metadata import clean_key
+from fs_compat._tables.wrappers import without_wrappers
 from fs_compat.policies import PolicyError, apply_policy, by_class, by_name, default_policy
 from tests.policies.models import Hybrid, Language
 from tests.support.equality import TOLERANCE, assert_same
@@ -51,7 +51,7 @@ def train(model, build, average=False):
 
 def units_in(model):
     kinds = (fs_compat.nn.FullyShardedDataParallel, FullyShardedDataParallel, FSDPModule)
-    return {clean_key(name) for name, module in model.named_modules() if isinstance(module, kinds)}
+    return {without_wrappers(name) for name, module in model.named_modules() if isinstance(module, kinds)}
 
 
 @pytest.mark.parametrize(

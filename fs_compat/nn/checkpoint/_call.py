@@ -9,8 +9,8 @@ import torch
 import torch.utils.checkpoint
 from torch import nn
 
+from fs_compat._containers import has_changed, put_tensors, take_tensors
 from fs_compat._torch.recomputation import explain_mismatch, times_written
-from fs_compat.internal._nested import has_changed, put_tensors, take_tensors
 from fs_compat.nn.checkpoint import _differences, _survivors
 from fs_compat.nn.checkpoint._offload import offloading
 from fs_compat.nn.checkpoint._outputs import join_outputs

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from fs_compat._containers import take_tensors
 from fs_compat._messages import warn_once
+from fs_compat._tables.wrappers import FLATTEN_CHILD
 from fs_compat._torch.recomputation import BatchNorm, storage_owner
-from fs_compat.internal._nested import take_tensors
-from fs_compat.nn.misc.flatten_params_wrapper import INNER, FlatParameter
+from fs_compat.nn.misc.flatten_params_wrapper import FlatParameter
 
 ANOTHER_BRANCH = (
     "A checkpointed {} took another branch when it was recomputed, so its gradients would not belong to its output."
@@ -97,7 +98,7 @@ def _is_a_flat_unit(module: nn.Module) -> bool:
     """Whether the module holds all the trainable weights of a flat parameter, under the names that it has for them."""
     names: set[str] = set()
     flat_names: set[str] = set()
-    for path, part in module.named_modules(prefix=INNER):
+    for path, part in module.named_modules(prefix=FLATTEN_CHILD):
         for name, value in vars(part).items():
             if isinstance(value, torch.Tensor) and isinstance(flat := storage_owner(value), FlatParameter):
                 names.add(f"{path}.{name}")

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from fs_compat._containers import with_children
 from fs_compat._torch.recomputation import storage_owner
-from fs_compat.internal._nested import with_parts
 
 
 class _Join(torch.autograd.Function):
@@ -47,7 +47,7 @@ def join_outputs(result: Any, inputs: Sequence[torch.Tensor]) -> Any:
         for place, output in enumerate(outputs):
             if part is output:
                 new_parts[index] = joined[place]
-    return with_parts(result, new_parts)
+    return with_children(result, new_parts)
 
 
 def _distinct(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -2,11 +2,11 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import nn
 
+from fs_compat._containers import last_values
 from fs_compat._torch.recomputation import NormWithStatistics, is_derived_weight
 
 _EVERY_MODULES_ATTRIBUTES = frozenset([*vars(nn.Module()), "forward"])
@@ -33,7 +33,7 @@ class Attributes:
                 elif issubclass(kind, torch.Tensor) and not value.requires_grad:
                     self.caches.add((id(module), name))
                 else:
-                    for item in _latest_items(value):
+                    for item in last_values(value, 8):  # It may be as long as a vocabulary.
                         if not (issubclass(type(item), torch.Tensor) and item.requires_grad):
                             continue
                         # Weights first: grad_fn raises for a view of a flat parameter from before the last step.
@@ -53,15 +53,6 @@ class Attributes:
             for key, (module, name, tensor) in self.tensors.items()
             if key not in before.tensors and not is_derived_weight(module, name, tensor)
         )
-
-
-def _latest_items(value: Any) -> Sequence[Any]:
-    """The value, or the end of it if it is a container, which may be as long as a vocabulary."""
-    if isinstance(value, list | tuple):
-        return value[-8:]
-    if isinstance(value, dict):
-        return [item for item, _ in zip(reversed(dict.values(value)), range(8), strict=False)]
-    return (value,)
 
 
 def norms_with_statistics(modules: Sequence[nn.Module]) -> list[nn.Module]:

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from fs_compat._containers import take_tensors
 from fs_compat._torch.recomputation import is_activation_since, next_node_number, storage_owner
-from fs_compat.internal._nested import take_tensors
 
 
 def run_and_look(forward: Callable[[], Any], known: Callable[[], Sequence[torch.Tensor]]) -> tuple[Any, bool]:

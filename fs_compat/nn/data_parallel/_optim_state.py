@@ -13,7 +13,8 @@ import torch
 
 from fs_compat._messages import warn_once
 from fs_compat._shards.bundle import Bundle, shard_of
-from fs_compat._shards.metadata import clean_key, join_key
+from fs_compat._shards.metadata import join_key
+from fs_compat._tables.wrappers import without_wrappers
 from fs_compat.nn.data_parallel._summon import gather
 
 if TYPE_CHECKING:
@@ -180,7 +181,7 @@ def _weights_by_name(root: "Unit") -> dict[str, tuple[int, int]]:
         for position, slots in enumerate(bundle.slots):
             for module, attribute, _ in slots:
                 for path in paths[module]:
-                    weights[clean_key(join_key(path, attribute))] = shard, position
+                    weights[without_wrappers(join_key(path, attribute))] = shard, position
     return weights
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from fs_compat._shards.bundle import Bundle
-from fs_compat._shards.metadata import is_flat_key, swap_attributes
+from fs_compat._shards.metadata import Backing, Layout, UnitLayout, is_flat_key, join_key, write_metadata
 from fs_compat._torch.modules import new_state_dict
 from fs_compat.nn.data_parallel import _running
 from fs_compat.nn.data_parallel._summon import summoned
@@ -137,31 +137,15 @@ def after_load(unit: "Unit", incompatible_keys: Any) -> None:
 
 def describe(root: "Unit") -> dict[str, Any]:
     """`local_metadata_dict()`, in fairscale's format."""
-    described = []
-    for path, unit in root._named_units():
-        owned = unit._bundles[: len(unit.numel_padded_per_param)]
-        ties = [
-            swap_attributes(clean_path(owner.path), clean_path(alias.path))
-            for bundle in owned
-            if bundle.flat
-            for owner, *aliases in bundle.slots
-            for alias in aliases
-        ]
-        params = {
-            local_key(unit, bundle): {
-                "names": [clean_path(name) for name in bundle.names],
-                "shapes": list(bundle.shapes),
-                "numels": list(bundle.numels),
-                "padding": padding,
-            }
-            for bundle, padding in zip(owned, unit.numel_padded_per_param, strict=True)
-        }
-        described.append(
-            {
-                "fsdp_path": clean_path(path),
-                "params": params,
-                "no_broadcast_optim_state": unit.no_broadcast_optim_state,
-                "shared_param_info": ties,
-            }
-        )
-    return {"param_metadata": described, "buffer_names": [clean_path(name) for name, _ in root.named_buffers()]}
+    units = []
+    for wrapped_path, unit in root._named_units():
+        path = clean_path(wrapped_path)
+        backings, ties = [], []
+        for bundle, padding in zip(unit._bundles, unit.numel_padded_per_param, strict=False):  # Its own come first.
+            names = tuple(join_key(path, clean_path(name)) for name in bundle.names)
+            backings.append(Backing(join_key(path, local_key(unit, bundle)), names, tuple(bundle.shapes), padding))
+            if bundle.flat:
+                for name, (_, *aliases) in zip(names, bundle.slots, strict=True):
+                    ties += [(name, join_key(path, clean_path(alias.path))) for alias in aliases]
+        units.append(UnitLayout(path, tuple(backings), tuple(ties), unit.no_broadcast_optim_state))
+    return write_metadata(Layout(tuple(units), tuple(clean_path(name) for name, _ in root.named_buffers())))

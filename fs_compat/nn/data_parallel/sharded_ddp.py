@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from fs_compat._containers import take_tensors
 from fs_compat._messages import warn_once
 from fs_compat._torch.gradient_hooks import broadcast_together
-from fs_compat.internal._nested import take_tensors
 from fs_compat.nn.checkpoint._passes import recorded_calls
 from fs_compat.nn.data_parallel._owner_reduction import OwnerReduction, Settings
 
