@@ -1,0 +1,6 @@
+"""Pipeline parallelism in one process."""
+
+from fs_compat.nn.pipe.checkpoint import is_checkpointing, is_recomputing
+from fs_compat.nn.pipe.pipe import Pipe
+
+__all__ = ["Pipe", "is_checkpointing", "is_recomputing"]
