@@ -1,4 +1,4 @@
-"""Print the tables of docs/simulated-gpu.md: peak memory and modelled time for each set of options.
+"""Print peak memory and modelled time for each set of options. docs/simulated-gpu.md has the summary.
 
 PYTHONPATH=. python benchmarks/simulated_gpu.py
 """
