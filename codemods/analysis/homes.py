@@ -38,7 +38,9 @@ def choose_homes(project: Project, everyone: list[Clients]) -> list[Home]:
         votes = collections.Counter(folder for _, folders in waiting for folder in folders)
         home = Home(max(votes, key=lambda folder: (votes[folder], len(folder.parts))))
         for clients, folders in waiting:
-            for module in clients if home.folder in folders else ():
+            if home.folder not in folders:
+                continue
+            for module in clients:
                 route = Routes(project, module).to(home.folder)
                 assert route is not None
                 home.routes[module] = route

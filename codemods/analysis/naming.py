@@ -58,11 +58,11 @@ def review_import(usage: Usage, item: LegacyImport, staying: Staying, review: Re
         is_last_import = all(any(name in other.relays for other in usage.imports) for name in names)
         if is_last_import and any(map(_acts_on_import, usage.project.sources_of(relay))):
             review.refuse(held_back.DYNAMIC_NAME, relay, "without this import, its module's own code would not run")
-    for fallback in item.fallbacks if not item.is_star else ():
-        if not _is_dead_fallback(fallback.node, item.alias) and any(
-            fallback in reaching.bindings_for(use.head) for use in item.uses
-        ):
-            review.refuse(held_back.DYNAMIC_NAME, fallback.node, f"`{name}` may also be this")
+    if not item.is_star:
+        for fallback in item.fallbacks:
+            reaches_a_use = any(fallback in reaching.bindings_for(use.head) for use in item.uses)
+            if reaches_a_use and not _is_dead_fallback(fallback.node, item.alias):
+                review.refuse(held_back.DYNAMIC_NAME, fallback.node, f"`{name}` may also be this")
     for node in syntax.module_of(item.alias).all(ast.Constant):
         is_annotation = isinstance(node.value, str) and name in node.value.replace("[", " ").replace("]", " ").split()
         if is_annotation and syntax.is_annotation(node):

@@ -43,8 +43,8 @@ class PlainTorch:
         self._dead_functions = {function for function in functions if is_never_named(usage.project, function)}
         self.dead: dict[Reference, ast.AST] = {}
         for reference in usage.references:
-            for function in self._dead_functions if reference.feature in candidates else ():
-                if syntax.contains(function, reference.node):
+            for function in self._dead_functions:
+                if reference.feature in candidates and syntax.contains(function, reference.node):
                     self.dead[reference] = function
 
         reviews = {feature: self._review_names(feature) for feature in candidates if self._references(feature)}
@@ -78,8 +78,8 @@ class PlainTorch:
         references = self._references(feature)
         review = review_names(self._usage, self._staying, feature, NAMES[feature], references)
         names = {reference.name for reference in references}
-        for reference in references if "enable_wrap" not in names else ():
-            if reference.name in ("wrap", "auto_wrap"):
+        for reference in references:
+            if reference.name in ("wrap", "auto_wrap") and "enable_wrap" not in names:
                 message = "there is no `enable_wrap` among the files joined to this one"
                 review.doubt(held_back.WRAP_CONTEXT, reference.node, message)
         return review

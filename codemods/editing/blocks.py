@@ -70,10 +70,11 @@ def _needs_torch(editor: Editor) -> bool:
 
 
 def _imports_torch(module: syntax.Module | None) -> bool:
-    for alias in module.all(ast.alias) if module else ():
-        is_at_top = isinstance(syntax.parent(syntax.parent(alias)), ast.Module)
-        if is_at_top and syntax.imported_path(alias).split(".")[0] == "torch":
-            return True
+    if module:
+        for alias in module.all(ast.alias):
+            is_at_top = isinstance(syntax.parent(syntax.parent(alias)), ast.Module)
+            if is_at_top and syntax.imported_path(alias).split(".")[0] == "torch":
+                return True
     return False
 
 

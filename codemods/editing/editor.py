@@ -39,8 +39,16 @@ class Surroundings:
 class _Pending:
     start: int
     end: int
+    number: int  # In the order of asking.
     rewrite: Rewrite
     node: ast.AST | None = None
+
+
+def _outermost_first(pending: _Pending) -> tuple[int, ...]:
+    if pending.start == pending.end:  # Insertions stand before whatever begins there, in their own order.
+        return pending.start, 0, pending.number
+    # The longer of two holds the shorter. Of two with one span, the later holds the earlier.
+    return pending.start, 1, -pending.end, -pending.number
 
 
 class Editor:
@@ -59,10 +67,10 @@ class Editor:
 
     def rewrite(self, node: ast.AST, rewrite: Rewrite) -> None:
         """Of two rewrites of one node, the later one gets the earlier one's result."""
-        self._pending.append(_Pending(*self.module.span(node), rewrite, node))
+        self._pending.append(_Pending(*self.module.span(node), len(self._pending), rewrite, node))
 
     def splice(self, start: int, end: int, text: str) -> None:
-        self._pending.append(_Pending(start, end, lambda _: text))
+        self._pending.append(_Pending(start, end, len(self._pending), lambda _: text))
 
     def take_edits(self) -> list[Edit]:
         edits = self._edits(self._pending)
@@ -103,15 +111,13 @@ class Editor:
         return self._apply(start, end, [each for each in self._pending if start <= each.start and each.end <= end])
 
     def _edits(self, pending: list[_Pending]) -> list[Edit]:
-        order = {id(each): index for index, each in enumerate(pending)}
-        queue = sorted(
-            pending, key=lambda p: (p.start, p.start < p.end, -p.end, order[id(p)] * (-1 if p.start < p.end else 1))
-        )
-        edits, index = [], 0
-        while index < len(queue):
-            outer, first = queue[index], index + 1
-            index = next((later for later in range(first, len(queue)) if queue[later].start >= outer.end), len(queue))
-            inner = sorted(queue[first:index], key=lambda each: order[id(each)])
+        """One edit for each outermost rewrite, which gets its text with those inside it already made."""
+        edits = []
+        queue = collections.deque(sorted(pending, key=_outermost_first))
+        while queue:
+            outer, inner = queue.popleft(), []
+            while queue and queue[0].start < outer.end:
+                inner.append(queue.popleft())
             text = self._apply(outer.start, outer.end, inner)
             self._being_rewritten = outer.node
             edits.append(Edit(outer.start, outer.end, outer.rewrite(text)))
@@ -210,13 +216,14 @@ class Editor:
         if star in self.surroundings.leaving:
             return False
         project = self.surroundings.project
-        for _, node in project.starred(star, name) if project else ():
-            # What a library offers is unknown, but star imports leave out private names.
-            if getattr(node, "name", "") == "*":
-                if name not in _USUAL_NAMES and not name.startswith("_") and node not in self.surroundings.leaving:
+        if project:
+            for _, node in project.starred(star, name):
+                # What a library offers is unknown, but star imports leave out private names.
+                if getattr(node, "name", "") == "*":
+                    if name not in _USUAL_NAMES and not name.startswith("_") and node not in self.surroundings.leaving:
+                        return True
+                elif node not in self.surroundings.leaving and not self._imports(node, key):
                     return True
-            elif node not in self.surroundings.leaving and not self._imports(node, key):
-                return True
         return False
 
     @functools.cached_property

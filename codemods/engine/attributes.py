@@ -55,8 +55,9 @@ def _read_any(owner: Value) -> Values:
     found = inner.get() | {UNKNOWN}
     if modules.is_module(inner):
         return {*modules.parts_of(inner)} or found
-    for cls in classes.lineage(inner.cls) if inner.cls else []:
-        found |= classes.bound(cls.get(), inner)
+    if inner.cls:
+        for cls in classes.lineage(inner.cls):
+            found |= classes.bound(cls.get(), inner)
     return found
 
 

@@ -85,10 +85,11 @@ def narrowed(run: Run, node: ast.expr, values: Values) -> Values:
     for condition in conditions:
         if condition.excluded and condition.frame is run.now.frame and _is_same(condition.subject, node):
             values = values - condition.excluded
-    for value in list(values) if conditions else []:
-        unit = value.unit if isinstance(value, Shard) else value
-        if isinstance(unit, Unit) and is_ruled_out(unit, conditions):
-            values = (values - {value}) | {unit.module if unit is value else NONE}
+    if conditions:
+        for value in list(values):
+            unit = value.unit if isinstance(value, Shard) else value
+            if isinstance(unit, Unit) and is_ruled_out(unit, conditions):
+                values = (values - {value}) | {unit.module if unit is value else NONE}
     return values
 
 

@@ -73,8 +73,9 @@ def _other(run: Run, node: ast.expr) -> Values:
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.expr):
             operands |= run.evaluate(child)
-    for container in only(Container, operands) if how != "bool" else []:
-        run.look_into(container, node)
+    if how != "bool":
+        for container in only(Container, operands):
+            run.look_into(container, node)
     run.note(Action.PASS, [operand for operand in operands if not isinstance(operand, Outside)], how, node)
     return {UNKNOWN} | (operands & {RANK, SIZE})
 

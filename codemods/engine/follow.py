@@ -118,7 +118,9 @@ class Follower(Run):
         for cls, instances in list(self.instances.items()):
             methods = [each for base in classes.lineage(cls) for each in only(Function, base.get())]
             methods = [each for each in methods if each.node not in self.results and each.node not in self._dead]
-            for instance in instances if methods else []:
+            if not methods:
+                continue
+            for instance in instances:
                 is_concerned = not modules.is_module(instance) and leads_to_unit(instance)
                 for method in methods:
                     if is_concerned or method.node in self.reach.holders:

@@ -116,10 +116,11 @@ def adopt(run: Run, parent: Object, key: Key, values: Values, site: ast.AST) -> 
 def set_part(run: Run, parents: list[Object], key: Key, values: Values) -> None:
     """`parent.name = value`. Under a computed name, a module or its unit goes back where the module is."""
     places = collections.defaultdict(list)
-    for parent in parents if key is None else ():
-        for name, held in parent.fields.items():
-            for part in held:
-                places[bare(part)].append((parent, name))
+    if key is None:
+        for parent in parents:
+            for name, held in parent.fields.items():
+                for part in held:
+                    places[bare(part)].append((parent, name))
     for value in values:
         module = bare(value)
         if is_module(module) and key is None and (module in places or module in parents):
@@ -253,7 +254,9 @@ def _call_method(
 
 def _run_overrides(run: Run, module: Object, name: str, site: ast.AST) -> None:
     """`train()` and `eval()` call each module's own `train`."""
-    for part in only(Object, tree(module)) if name in ("train", "eval") else []:
+    if name not in ("train", "eval"):
+        return
+    for part in only(Object, tree(module)):
         if part is not module or name == "eval":
             run.call(classes.bound(classes.defined(part.cls, "train"), part), arguments_of(site, {UNKNOWN}), site)
 
@@ -291,9 +294,10 @@ def _contents(
 
 
 def _exact_key(keys: Values) -> Key:
-    for key in only(Const, keys) if len(keys) == 1 else ():
-        if isinstance(key.value, str) or (isinstance(key.value, int) and key.value >= 0):
-            return key.value
+    if len(keys) == 1:
+        for key in only(Const, keys):
+            if isinstance(key.value, str) or (isinstance(key.value, int) and key.value >= 0):
+                return key.value
     return None
 
 

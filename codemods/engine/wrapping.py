@@ -132,8 +132,9 @@ def _shard(run: Run, module: Value, arguments: Arguments, site: ast.AST) -> Unit
     containers.merge(run, unit.options, {arguments.named}, site)
     if len(arguments.positional) > 1:
         run.put(unit.options, "process_group", arguments.positional[1])
-    for earlier in module.units if isinstance(module, Object) else []:
-        earlier.is_superseded |= earlier.is_picked and earlier.module is module and earlier.site is not site
+    if isinstance(module, Object):
+        for earlier in module.units:
+            earlier.is_superseded |= earlier.is_picked and earlier.module is module and earlier.site is not site
     subject = Outside("?") if module is UNKNOWN or isinstance(module, Const) else module
     run.note(Action.PASS, [subject], FSDP, site, arguments_of(site, {unit}))
     unit.time = run.time

@@ -40,7 +40,9 @@ def _word(node: ast.expr) -> str:
 
 def _other_arm_does_the_same(audit: Audit, use: Use, condition: Condition) -> bool:
     for other in audit.calls_named("" if use.action is Action.CALL else use.name):
-        for each in other.moment.conditions if other.subject is use.subject else ():
+        if other.subject is not use.subject:
+            continue
+        for each in other.moment.conditions:
             is_written_out = bool(getattr(syntax.parent(each.test), "orelse", None))
             if each.test is condition.test and each.outcome != condition.outcome and is_written_out:
                 return True

@@ -5,9 +5,7 @@ import re
 
 from codemods.engine import syntax, vocabulary
 from codemods.engine.run import Action
-from codemods.engine.values import (
-    RANK,
-)
+from codemods.engine.values import RANK
 from codemods.report.catalog import attention
 from codemods.rules.audit import Audit
 from codemods.rules.registry import Example, checks

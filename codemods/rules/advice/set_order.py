@@ -1,10 +1,7 @@
 """A set has another order in each process."""
 
 from codemods.analysis.review import Remark, quote
-from codemods.engine.values import (
-    Container,
-    only,
-)
+from codemods.engine.values import Container, only
 from codemods.report.catalog import attention
 from codemods.rules.audit import Audit
 from codemods.rules.registry import Example, checks

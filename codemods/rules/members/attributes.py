@@ -7,13 +7,7 @@ from codemods.analysis.review import quote
 from codemods.engine import classes, modules, syntax
 from codemods.engine.roles import Role
 from codemods.engine.run import Action, Use
-from codemods.engine.values import (
-    UNKNOWN,
-    Object,
-    Unit,
-    bare,
-    only,
-)
+from codemods.engine.values import UNKNOWN, Object, Unit, bare, only
 from codemods.report.catalog import held_back
 from codemods.rules.audit import SHARDED_MODULES, Audit, is_method
 from codemods.rules.registry import Example, claims
@@ -109,11 +103,12 @@ def _is_filtered_by_class(call: ast.AST) -> bool:
     tests: list[ast.AST] = []
     if isinstance(loop, ast.comprehension):
         tests += loop.ifs[:1]
-    for statement in loop.body if isinstance(loop, ast.For) else ():
-        while isinstance(statement, ast.If) and len(statement.orelse) == 1:
-            tests.append(statement.test)
-            statement = statement.orelse[0]
-        tests.append(statement.test if isinstance(statement, ast.If) and not statement.orelse else statement)
+    if isinstance(loop, ast.For):
+        for statement in loop.body:
+            while isinstance(statement, ast.If) and len(statement.orelse) == 1:
+                tests.append(statement.test)
+                statement = statement.orelse[0]
+            tests.append(statement.test if isinstance(statement, ast.If) and not statement.orelse else statement)
     firsts = [
         test.values[0] if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else test for test in tests
     ]

@@ -5,14 +5,7 @@ import ast
 from codemods.engine import classes, syntax, vocabulary
 from codemods.engine.conditions import FSDP, ONLY_ON_FSDP, is_instance
 from codemods.engine.run import Action, Use
-from codemods.engine.values import (
-    Legacy,
-    Object,
-    Outside,
-    Unit,
-    bare,
-    key_of,
-)
+from codemods.engine.values import Legacy, Object, Outside, Unit, bare, key_of
 from codemods.report.catalog import held_back
 from codemods.rules.audit import SHARDED_MODULES, Audit
 from codemods.rules.registry import Example, claims
@@ -23,13 +16,14 @@ def instance_tests(audit: Audit, use: Use) -> bool:
     if use.action is not Action.READ or use.name not in ("__isinstance__", "__callable__"):
         return False
     module = bare(use.subject)
-    for asked in use.given(0) if audit.is_fsdp2 and _is_unit_or_its_module(audit, use) else ():
-        differs = asked == Legacy(FSDP)
-        if isinstance(use.subject, Unit) and isinstance(module, Object):
-            is_about_wrapper = asked in (Legacy(FSDP), Outside(vocabulary.MODULE))
-            differs = not is_about_wrapper and is_instance(module, asked) is not False and not _meets_both(use)
-        if differs:
-            audit.doubt(held_back.MEMBER, use.node, "under `fully_shard`, a unit and its module are one object")
+    if audit.is_fsdp2 and _is_unit_or_its_module(audit, use):
+        for asked in use.given(0):
+            differs = asked == Legacy(FSDP)
+            if isinstance(use.subject, Unit) and isinstance(module, Object):
+                is_about_wrapper = asked in (Legacy(FSDP), Outside(vocabulary.MODULE))
+                differs = not is_about_wrapper and is_instance(module, asked) is not False and not _meets_both(use)
+            if differs:
+                audit.doubt(held_back.MEMBER, use.node, "under `fully_shard`, a unit and its module are one object")
     return True
 
 

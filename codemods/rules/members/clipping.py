@@ -6,9 +6,7 @@ from codemods.analysis.review import quote
 from codemods.engine import syntax
 from codemods.engine.roles import Role
 from codemods.engine.run import Use
-from codemods.engine.values import (
-    Unit,
-)
+from codemods.engine.values import Unit
 from codemods.report.catalog import held_back
 from codemods.rules.audit import Audit, is_method, is_root
 from codemods.rules.registry import Example, claims

@@ -5,9 +5,7 @@ import ast
 from codemods.analysis.review import quote
 from codemods.engine.roles import Role
 from codemods.engine.run import Action, Use
-from codemods.engine.values import (
-    Unit,
-)
+from codemods.engine.values import Unit
 from codemods.report.catalog import attention, held_back
 from codemods.rules.audit import Audit, is_in_place, is_method, is_root
 from codemods.rules.registry import Example, checks, claims
@@ -34,7 +32,9 @@ def no_sync(audit: Audit, use: Use) -> bool:
 def looking_at_gradients(audit: Audit) -> None:
     """Before the step's last backward, fairscale showed this rank's own sums, and `fully_shard` shows none."""
     starts = [use.time for use in audit.uses_of(Role.UNIT) if use.name == "no_sync"]
-    for use in audit.uses_of(Role.UNIT, Role.SHARD) if starts and audit.is_fsdp2 else ():
+    if not starts or not audit.is_fsdp2:
+        return
+    for use in audit.uses_of(Role.UNIT, Role.SHARD):
         if use.time < starts[0] or not (is_in_place(use) or "clip_grad" in use.name) or _clears(use):
             continue
         end = min((time for time in starts if time > use.time), default=float("inf"))

@@ -5,13 +5,7 @@ import ast
 from codemods.engine import modules, syntax, vocabulary
 from codemods.engine.roles import Role
 from codemods.engine.run import Action, Use
-from codemods.engine.values import (
-    Object,
-    Outside,
-    Unit,
-    Value,
-    only,
-)
+from codemods.engine.values import Object, Outside, Unit, Value, only
 from codemods.report.catalog import held_back
 from codemods.rules.audit import Audit, is_in_place, is_method, is_root
 from codemods.rules.registry import Example, claims

@@ -10,12 +10,7 @@ import itertools
 from codemods.analysis.review import quote
 from codemods.engine import modules, syntax, vocabulary
 from codemods.engine.run import Use
-from codemods.engine.values import (
-    Outside,
-    Unit,
-    Value,
-    only,
-)
+from codemods.engine.values import Outside, Unit, Value, only
 from codemods.report.catalog import held_back
 from codemods.rules.audit import Audit
 from codemods.rules.registry import Example, checks
@@ -26,17 +21,18 @@ _TORCHS = Outside(vocabulary.CHECKPOINT)
 @checks()
 def checkpoints(audit: Audit) -> None:
     fragile = {unit for unit in audit.units if any(_TORCHS in run.moment.contexts for run in audit.forwards[unit])}
-    for module in audit.members if audit.has_reentrant_checkpoints else ():
-        own = [unit for unit in module.units if unit.module is module and not unit.is_superseded]
-        if not module.is_checkpointed and not any(unit.is_checkpointed for unit in own):
-            continue
-        if audit.is_fsdp2:
-            fragile.update(only(Unit, modules.tree(module)))
-        elif own:
-            fragile.update(own)
-        elif any(map(modules.is_parameter, modules.tree(module))):
-            message = "FSDP1 fails on a checkpoint that holds only some of a unit's weights"
-            audit.refuse(held_back.CHECKPOINT_IN_UNIT, module.site, message)
+    if audit.has_reentrant_checkpoints:
+        for module in audit.members:
+            own = [unit for unit in module.units if unit.module is module and not unit.is_superseded]
+            if not module.is_checkpointed and not any(unit.is_checkpointed for unit in own):
+                continue
+            if audit.is_fsdp2:
+                fragile.update(only(Unit, modules.tree(module)))
+            elif own:
+                fragile.update(own)
+            elif any(map(modules.is_parameter, modules.tree(module))):
+                message = "FSDP1 fails on a checkpoint that holds only some of a unit's weights"
+                audit.refuse(held_back.CHECKPOINT_IN_UNIT, module.site, message)
     repeated = _repeated_modules(audit) if fragile else {}
     for unit in fragile:
         if node := _second_run(audit, unit) or repeated.get(unit):

@@ -41,7 +41,9 @@ def overrides(audit: Audit) -> None:
 
 @checks()
 def containers_as_units(audit: Audit) -> None:
-    for unit in audit.units if audit.is_fsdp2 else ():
+    if not audit.is_fsdp2:
+        return
+    for unit in audit.units:
         if isinstance(unit.module, Object) and modules.has_no_forward(unit.module) and not unit.is_picked:
             audit.doubt(held_back.MODEL_SHAPE, unit.site, "`fully_shard` refuses a container that has no forward")
 
@@ -51,7 +53,9 @@ def ties(audit: Audit) -> None:
     """fairscale untied weights that two units share."""
     owners: dict[Object, set[frozenset[Value]]] = collections.defaultdict(set)
     for module in audit.members:
-        for part in only(Object, modules.parts_of(module)) if module.path != modules.INSIDE_A_LAYER else ():
+        if module.path == modules.INSIDE_A_LAYER:
+            continue
+        for part in only(Object, modules.parts_of(module)):
             if not modules.is_unit_itself(part):
                 owners[part].add(frozenset(unit.module for unit in module.units))
     for unit in audit.units:

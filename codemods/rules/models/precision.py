@@ -34,7 +34,9 @@ def other_dtypes(audit: Audit) -> None:
     """fairscale needed `compute_dtype` to match such parameters, and the helpers save float32."""
     places = [use.node for use in audit.calls_named("torch.set_default_dtype") if not use.given(0) <= _FULL]
     for member in audit.members:
-        for node in ast.walk(member.site) if modules.is_parameter(member) else ():
+        if not modules.is_parameter(member):
+            continue
+        for node in ast.walk(member.site):
             if isinstance(node, ast.keyword) and node.arg == "dtype" and not audit.run.seen[node.value] <= _FULL:
                 places.append(member.site)
     for place in places:

@@ -4,9 +4,7 @@ import ast
 
 from codemods.engine import syntax
 from codemods.engine.run import Use
-from codemods.engine.values import (
-    Unit,
-)
+from codemods.engine.values import Unit
 from codemods.report.catalog import held_back
 from codemods.rules.audit import Audit, is_root
 from codemods.rules.registry import Example, checks
@@ -14,7 +12,9 @@ from codemods.rules.registry import Example, checks
 
 @checks()
 def skipped_units(audit: Audit) -> None:
-    for unit in audit.units if audit.is_fsdp2 else ():
+    if not audit.is_fsdp2:
+        return
+    for unit in audit.units:
         runs = [run for run in audit.forwards[unit] if run.moment.has_gradients]
         if is_root(unit) or unit.is_automatic or not runs or not audit.may_be("flatten_parameters", True, unit):
             continue

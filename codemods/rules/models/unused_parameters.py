@@ -6,10 +6,7 @@ from codemods.engine import modules, syntax
 from codemods.engine.conditions import FSDP
 from codemods.engine.roles import Role
 from codemods.engine.run import Action
-from codemods.engine.values import (
-    Value,
-    bare,
-)
+from codemods.engine.values import Value, bare
 from codemods.report.catalog import held_back
 from codemods.rules.audit import Audit
 from codemods.rules.registry import Example, checks

@@ -8,13 +8,7 @@ from codemods.engine import modules, reaching, syntax, vocabulary
 from codemods.engine.follow import contents
 from codemods.engine.roles import Role
 from codemods.engine.run import Action, Use
-from codemods.engine.values import (
-    Container,
-    Outside,
-    Shard,
-    Value,
-    only,
-)
+from codemods.engine.values import Container, Outside, Shard, Value, only
 from codemods.report.catalog import held_back
 from codemods.rules.audit import Audit
 from codemods.rules.registry import Example, checks, claims

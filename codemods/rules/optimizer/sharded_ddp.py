@@ -6,9 +6,7 @@ from codemods.analysis.changes import EditArguments, UseTorchName
 from codemods.engine import syntax, vocabulary
 from codemods.engine.roles import Role
 from codemods.engine.run import Action, Use
-from codemods.engine.values import (
-    Object,
-)
+from codemods.engine.values import Object
 from codemods.report.catalog import held_back
 from codemods.rules.audit import Audit
 from codemods.rules.registry import Example, checks, claims

@@ -6,15 +6,7 @@ from codemods.engine import modules, syntax, vocabulary
 from codemods.engine.follow import contents
 from codemods.engine.roles import Role
 from codemods.engine.run import Action, Use
-from codemods.engine.values import (
-    NONE,
-    Object,
-    Shard,
-    Unit,
-    Values,
-    bare,
-    only,
-)
+from codemods.engine.values import NONE, Object, Shard, Unit, Values, bare, only
 from codemods.report.catalog import attention, held_back
 from codemods.rules.audit import Audit, is_method, is_root, made_by
 from codemods.rules.ranks import one_rank_guard
@@ -103,7 +95,9 @@ def _visible(use: Use) -> list[tuple[str, Values]]:
         earlier = [each.node for each in bindings if syntax.end(each.node) < syntax.start(use.node)]
         values = use.moment.frame.variables.get(earlier[-1], set()) if earlier else set()
         found.append((name, values))
-        for owner in only(Object, values) if len(values) == 1 else ():
+        if len(values) != 1:
+            continue
+        for owner in only(Object, values):
             found += [(f"{name}.{key}", held) for key, held in owner.fields.items() if isinstance(key, str)]
     return found
 

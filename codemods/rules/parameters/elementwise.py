@@ -6,11 +6,7 @@ import re
 from codemods.engine import containers, reaching, syntax
 from codemods.engine.roles import Role
 from codemods.engine.run import Action, Use
-from codemods.engine.values import (
-    NONE,
-    RANK,
-    Shard,
-)
+from codemods.engine.values import NONE, RANK, Shard
 from codemods.rules.audit import Audit
 from codemods.rules.registry import Example, claims
 

@@ -6,13 +6,7 @@ import re
 from codemods.engine import containers, reaching, syntax
 from codemods.engine.roles import Role, columns_of
 from codemods.engine.run import Action, Use
-from codemods.engine.values import (
-    SIZE,
-    Container,
-    Shard,
-    Unit,
-    only,
-)
+from codemods.engine.values import SIZE, Container, Shard, Unit, only
 from codemods.report.catalog import held_back
 from codemods.rules.audit import SHARDED_MODULES, Audit, is_method
 from codemods.rules.registry import Example, claims

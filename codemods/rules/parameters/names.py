@@ -5,14 +5,13 @@ import ast
 from codemods.engine import reaching, syntax
 from codemods.engine.roles import Role
 from codemods.engine.run import Use
-from codemods.engine.values import (
-    Const,
-)
+from codemods.engine.values import Const
 from codemods.report.catalog import held_back
 from codemods.rules.audit import Audit, is_method
 from codemods.rules.registry import Example, claims
+from fs_compat._tables.wrappers import FLATTEN_CHILD, FSDP_CHILD
 
-_WRAPPER_WORDS = "._fsdp_wrapped_module._fpw_module._flat_param_0"
+_WRAPPER_WORDS = f".{FSDP_CHILD}.{FLATTEN_CHILD}._flat_param_0"
 
 
 @claims(Role.UNIT, Role.HOLDER)

@@ -5,17 +5,7 @@ import ast
 from codemods.analysis.changes import EditArguments, UseHelper
 from codemods.engine import syntax
 from codemods.engine.run import Use
-from codemods.engine.values import (
-    Container,
-    Function,
-    Keyword,
-    Legacy,
-    Object,
-    Partial,
-    Unit,
-    Value,
-    only,
-)
+from codemods.engine.values import Container, Function, Keyword, Legacy, Object, Partial, Unit, Value, only
 from codemods.report.catalog import held_back
 from codemods.rules.audit import Audit, is_root
 from codemods.rules.registry import Example, checks

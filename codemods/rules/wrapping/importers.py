@@ -7,12 +7,7 @@ from codemods.analysis.review import quote
 from codemods.engine import syntax, vocabulary
 from codemods.engine.follow import leads_to_unit
 from codemods.engine.project import Project
-from codemods.engine.values import (
-    Class,
-    Function,
-    Object,
-    only,
-)
+from codemods.engine.values import Class, Function, Object, only
 from codemods.files.roles import PROJECT_MARKERS
 from codemods.files.selection import project_of, select
 from codemods.report.catalog import held_back
@@ -43,8 +38,10 @@ def importers(audit: Audit) -> None:
 def _gives_a_model(audit: Audit, module: syntax.Module, name: str) -> bool:
     """Whether other code could get a sharded model through a name, or have one of its own sharded."""
     frame = audit.run.files.get(module)
+    if frame is None:
+        return False
     for binding in module.scope.bindings.get(name, []):
-        for value in frame.variables.get(binding.node, ()) if frame else ():
+        for value in frame.variables.get(binding.node, ()):
             if isinstance(value, Class) or leads_to_unit(value):
                 return True
             if isinstance(value, Function):
@@ -86,9 +83,10 @@ def _check(audit: Audit, module: syntax.Module, names: set[str], suspects: list[
                 nodes.append(attribute)
         if "*" in suspected and name not in module.scope.bindings:
             nodes += module.reads.get(name, [])
-    for constant in module.all(ast.Constant) if is_dynamic else ():
-        if re.split("[.:]", str(constant.value))[-1] in names:
-            nodes.append(constant)
+    if is_dynamic:
+        for constant in module.all(ast.Constant):
+            if re.split("[.:]", str(constant.value))[-1] in names:
+                nodes.append(constant)
     for node in nodes:
         audit.doubt(held_back.ESCAPES, node, f"{quote(node)} may reach the model, by an import that cannot be followed")
 

@@ -7,9 +7,7 @@ from codemods.engine import syntax
 from codemods.engine.conditions import FSDP
 from codemods.engine.roles import Role
 from codemods.engine.run import Action, Use
-from codemods.engine.values import (
-    Legacy,
-)
+from codemods.engine.values import Legacy
 from codemods.report.catalog import attention, held_back
 from codemods.rules.audit import Audit
 from codemods.rules.registry import Example, checks, claims

@@ -7,14 +7,7 @@ from codemods.analysis.changes import Setting, TranslateOptions
 from codemods.engine import syntax, vocabulary
 from codemods.engine.conditions import FSDP
 from codemods.engine.run import Use
-from codemods.engine.values import (
-    NONE,
-    Const,
-    Keyword,
-    Outside,
-    Unit,
-    Values,
-)
+from codemods.engine.values import NONE, Const, Keyword, Outside, Unit, Values
 from codemods.report.catalog import held_back
 from codemods.rules.audit import OFF, Audit
 from codemods.rules.registry import Example, checks
@@ -69,11 +62,15 @@ def _check_families(audit: Audit, unit: Unit, overrides: dict[ast.AST, set[str]]
     """torch has one option for a family, so a place that overrides another must repeat all of its parts."""
     families: dict[str, dict[ast.AST, set[str]]] = collections.defaultdict(lambda: collections.defaultdict(set))
     for name, keywords in unit.options.keywords.items():
-        for keyword in keywords if name in BY_NAME and BY_NAME[name].family else ():
+        if name not in BY_NAME or not BY_NAME[name].family:
+            continue
+        for keyword in keywords:
             families[BY_NAME[name].family][keyword.place].add(name)
     for family, setters in families.items():
         is_split = len({frozenset(names) for names in setters.values()}) > 1
-        for place in setters if len(setters) > 1 else ():
+        if len(setters) <= 1:
+            continue
+        for place in setters:
             overrides[place].add(family)
             if is_split:
                 audit.refuse(held_back.OPTIONS, place, f"the {family} options are split over two places")
