@@ -4,23 +4,28 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from codemods.analysis import analyse
+from codemods.analysis import analyse, optional_imports
 from codemods.analysis.outcomes import Outcome, Target
 from codemods.files import config
 from codemods.files.dependencies.builds import BUILD_FILES
-from codemods.files.dependencies.mentions import search
+from codemods.files.dependencies.mentions import installs_from_git, search
 from codemods.files.dependencies.update import Needs, update_dependencies
 from codemods.files.errors import SourceError, about_file
 from codemods.files.roles import JOURNAL_SUFFIX
 from codemods.files.selection import Selection, select
 from codemods.files.writing import Change, locked, recover, why_unwritable, write_together
-from codemods.report.catalog import attention
+from codemods.report.catalog import attention, staying
 from codemods.report.catalog import files as codes
 from codemods.report.faults import describe_fault
 from codemods.report.findings import Finding, Severity
 from fs_compat._tables.names import Feature
 
 Progress = Callable[[int, int], None]
+_KEEP_FAIRSCALE = (codes.NAMED_OUTSIDE_PYTHON, codes.USED_BY_LIBRARY, codes.KEPT_FOR_SUBMODULE)
+_TRUE_ONCE_WRITTEN = (
+    *(codes.STILL_INSTALLED, codes.STALE_DEPENDENCY, codes.INSTALL_LINE_IN_DOCS),
+    *(attention.HELPER_MODULE, staying.ONLY_FOR_AN_OPTION),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,15 +108,21 @@ def _plan(paths: Sequence[Path], selection: Selection, settings: Settings, progr
     # With code out of sight, or none at all, nothing shows that fairscale can go.
     has_code = any(path.name != "setup.py" for path in (*selection.requested, *selection.context))
     unread = any(finding.kind is codes.UNREADABLE for finding in findings) or not (has_code or analysis.groups)
+    is_partial = unread or len(batches) < len(analysis.groups)
     needs = Needs(
-        fairscale=analysis.needs_fairscale or unread or len(batches) < len(analysis.groups),
+        fairscale=analysis.needs_fairscale or is_partial,
         compat=analysis.needs_compat,
         minimum_torch=analysis.minimum_torch,
         guarded_imports=analysis.guarded_imports,
     )
     rewritten = {change.path: change.new for batch in batches for change in batch.changes}
     dependency_changes, remarks = update_dependencies(selection, needs, settings.requirement, rewritten)
+    if rewritten:
+        remarks += installs_from_git(selection)
     findings += [remark for remark in remarks if remark not in findings]  # A broken setup.py is found twice.
+    is_needed_elsewhere = any(remark.kind in _KEEP_FAIRSCALE for remark in remarks)
+    if analysis.optional_uses and not (analysis.always_needs_fairscale or is_partial or is_needed_elsewhere):
+        findings.append(optional_imports.summary(analysis.optional_uses))
     return Migration(paths, settings, selection, findings, batches, dependency_changes, analysis.needs_fairscale)
 
 
@@ -139,8 +150,7 @@ def apply(migration: Migration, progress: Progress | None = None) -> Migration:
         complete = len(batches) == len(migration.batches)
         dependency_changes = [change for change in migration.dependency_changes if complete and written([change])]
     if not complete:  # What was left unwritten still needs fairscale.
-        premature = (codes.STILL_INSTALLED, codes.STALE_DEPENDENCY, codes.INSTALL_LINE_IN_DOCS, attention.HELPER_MODULE)
-        findings = [finding for finding in findings if finding.kind not in premature]
+        findings = [finding for finding in findings if finding.kind not in _TRUE_ONCE_WRITTEN]
     return dataclasses.replace(migration, findings=findings, batches=batches, dependency_changes=dependency_changes)
 
 

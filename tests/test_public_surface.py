@@ -1,7 +1,7 @@
 """What users may rely on. A line of public_surface.txt may be added, and never changed or removed.
 
 fairscale's own names are pinned against the installed fairscale, in tests/runtime. After adding something, run
-`python -m tests.test_public_surface > tests/public_surface.txt`.
+`python -m tests.test_public_surface`, which appends it.
 """
 
 import contextlib
@@ -17,6 +17,8 @@ from pathlib import Path
 from codemods import cli
 from codemods.report.catalog import all_kinds
 from fs_compat._tables import names
+
+PINNED = Path(__file__).with_name("public_surface.txt")
 
 
 def run(*arguments):
@@ -63,7 +65,7 @@ def shape(value, path):
 def runs():
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "train.py")
-        script.write_text("from fairscale.nn import Pipe, wrap\n")
+        script.write_text("from fairscale.nn import PipeRPCWrapper, wrap\n")
         yield from shape(json.loads(run("--check", "--output-format", "json", folder)[1]), "json")
         script.write_text("from fairscale.nn import wrap\n")
         yield f"exit {run('--check', '--target', 'compat', folder)[0]}: changes are pending"
@@ -77,12 +79,26 @@ def surface():
     yield from runs()
     yield from (f"{kind.code} {kind.name} {kind.severity.value}" for kind in all_kinds())
     for module in sorted(names.MODULES):
-        yield " ".join([names.join("fs_compat", module).rstrip("."), *sorted(names.names_in(module))])
+        path = names.join("fs_compat", module).rstrip(".")
+        yield path
+        yield from (f"{path} {name}" for name in sorted(names.names_in(module)))
+
+
+def pinned():
+    for line in PINNED.read_text().splitlines():
+        if re.fullmatch(r"fs_compat[\w.]*( \w+)+", line):  # A module, and any number of its names.
+            path, *listed = line.split()
+            yield path
+            yield from (f"{path} {name}" for name in listed)
+        else:
+            yield line
 
 
 def test_the_public_surface_is_the_pinned_one():
-    assert list(surface()) == Path(__file__).with_name("public_surface.txt").read_text().splitlines()
+    assert set(surface()) == set(pinned())
 
 
 if __name__ == "__main__":
-    print("\n".join(surface()))
+    known = set(pinned())
+    added = [f"{line}\n" for line in dict.fromkeys(surface()) if line not in known]
+    PINNED.write_text(PINNED.read_text() + "".join(added))

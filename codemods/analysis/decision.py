@@ -18,6 +18,7 @@ from fs_compat._tables.names import Feature
 
 _SHARDED = [Feature.SHARDING, Feature.SHARDED_OPTIMIZER]
 _OLDEST_TORCH_FOR_HELPERS = (1, 12)
+_MENDED = {Feature.PIPELINE: attention.PIPE_FAULTS_MENDED, Feature.ADASCALE: attention.ADASCALE_FAULTS_MENDED}
 
 
 class Decision:
@@ -33,6 +34,7 @@ class Decision:
         self._on_torch: set[Feature] = set()
         self._moves: list[ToHelpers] = []
         self._sharing_state: Clients = []
+        self._note_mended_faults()
         if choices.target is not Target.COMPAT:
             self._go_to_torch(choices)
 
@@ -42,6 +44,13 @@ class Decision:
         if feature in self._on_torch and (on_fairscale or feature is not Feature.CHECKPOINTING):
             return Destination.TORCH
         return Destination.COMPAT
+
+    def _note_mended_faults(self) -> None:
+        for feature, kind in _MENDED.items():
+            moving = [place for place in self._usage.places if place.feature is feature and place.on_fairscale]
+            if moving and feature not in self.staying.features:
+                message = "fs_compat does what fairscale did here, except where fairscale gave wrong results"
+                self.findings.append(Finding(kind, syntax.locate(moving[0].node), message))
 
     def _go_to_torch(self, choices: Choices) -> None:
         usage = self._usage

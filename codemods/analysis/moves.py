@@ -22,6 +22,7 @@ class Moves:
     def __init__(self, usage: Usage, decision: Decision) -> None:
         self.changes: list[Change] = []
         self.libraries: set[str] = {"fairscale"} if usage.unreadable else set()  # Those that are still imported.
+        self.on_fairscale: list[LegacyImport | Mention] = []  # What keeps fairscale among them.
         self._attempts: list[ast.Try] = []  # Round imports that move to fs_compat.
         self._imported: dict[syntax.Module, set[str]] = collections.defaultdict(set)
         self._usage, self._decision, self._staying, self._dead = usage, decision, decision.staying, decision.dead
@@ -54,6 +55,9 @@ class Moves:
             is_redirected = not decision.redirected.isdisjoint(use.imports)
             if use.symbol and not use.name and not is_redirected and self._use_destination(use) is TORCH:
                 self.changes.append(UseTorchName(use.node, use, "torch"))
+        for item in usage.failing:  # It fails with or without fs_compat, so the project does not come to need that.
+            if item.library == "fairscale":
+                self.changes.append(MoveImport(item.alias, compat_as="fs_compat"))
         for mention in usage.mentions:
             self._move_string(mention)
         self.changes += [LocalImports(function, tuple(sources)) for function, sources in self._locals.items()]
@@ -155,6 +159,8 @@ class Moves:
         libraries = {item.library} if keep else set()
         libraries |= {"fs_compat"} if compat_as else set()
         self.libraries |= libraries
+        if "fairscale" in libraries:
+            self.on_fairscale.append(item)
         self._imported[syntax.module_of(item.alias)] |= libraries
         if compat_as:
             if item.library == "fs_compat":
@@ -169,14 +175,19 @@ class Moves:
         if mention.use is Use.VERSION or (mention.use is Use.IMPORT and destination is TORCH):
             destination = COMPAT
         if mention.use is Use.UNCERTAIN:
-            self.libraries |= {"fairscale"} if mention.path and not is_ignored(mention.node) else set()
+            if mention.path and not is_ignored(mention.node):
+                self._keep_string(mention)
         elif destination is FAIRSCALE or not self._staying.may_edit(mention.node):
-            self.libraries.add(mention.library)
+            self._keep_string(mention)
         elif destination is TORCH:
             self.changes.append(RenameLibrary(mention.node, "torch"))
         else:
             self.libraries.add("fs_compat")
             if mention.library == "fairscale":
-                self.changes.append(
-                    RenameLibrary(mention.node, "fs-compat" if mention.use is Use.VERSION else "fs_compat")
-                )
+                spelling = "fs-compat" if mention.use is Use.VERSION else "fs_compat"
+                self.changes.append(RenameLibrary(mention.node, spelling))
+
+    def _keep_string(self, mention: Mention) -> None:
+        self.libraries.add(mention.library)
+        if mention.library == "fairscale":
+            self.on_fairscale.append(mention)

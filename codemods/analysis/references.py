@@ -9,7 +9,7 @@ from pathlib import Path
 from codemods.engine import reaching, syntax
 from codemods.engine.project import LIBRARIES, Project
 from codemods.engine.syntax import Binding, Module
-from fs_compat._tables import names
+from fs_compat._tables import missing, names
 from fs_compat._tables.names import Feature, Symbol
 
 _IGNORE = re.compile(r"#\s*fs-migrate:\s*ignore\b")
@@ -185,12 +185,22 @@ class Resolver:
         wanted = {word for item in offered for word in _words_of(item)} - set(LIBRARIES)
         while True:
             modules = self._project.load_all(sorted({*homes, *self._project.mentioning(wanted, paths)}, key=str))
-            renamed = {b.name: self._of_binding(b) for module in modules for b in self._renamings(module)}
-            fresh = {name for name, origins in renamed.items() if origins} - self._words
+            fresh = self._new_names_in(modules)
             if not fresh:
                 return [reference for module in modules for reference in self._references_in(module)]
-            self._words |= fresh
-            wanted |= {name for name in fresh if not modules_only or any(origin.is_module for origin in renamed[name])}
+            # Further files may use them under these names.
+            self._words.update(fresh)
+            for name, origins in fresh.items():
+                if not modules_only or any(origin.is_module for origin in origins):
+                    wanted.add(name)
+
+    def _new_names_in(self, modules: list[Module]) -> dict[str, list[_Origin]]:
+        found: dict[str, list[_Origin]] = {}
+        for module in modules:
+            for binding in self._renamings(module):
+                if binding.name not in self._words and (origins := self._of_binding(binding)):
+                    found.setdefault(binding.name, []).extend(origins)
+        return found
 
     def _renamings(self, module: Module) -> Iterator[Binding]:
         for alias in module.all(ast.alias):
@@ -236,10 +246,12 @@ class Resolver:
                 return [_Origin(source)]
             return [_Origin(source, (binding.name,))] if binding.name in _words_of(source) else []
         if isinstance(node, ast.alias) and node.name in self._words:
-            exported = (b for m in self._project.sources_of(node) for b in self._project.globals_named(m, node.name))
-            return [
-                origin for other in exported if other.node is not node for origin in self._of_binding(other, depth + 1)
-            ]
+            found = []
+            for module in self._project.sources_of(node):
+                for exported in self._project.globals_named(module, node.name):
+                    if exported.node is not node:
+                        found += self._of_binding(exported, depth + 1)
+            return found
         # A variable that holds a module is as good as an import; other values are left to the flow analysis.
         if (value := syntax.assigned_value(node)) and syntax.dotted(value):
             attributes = tuple(syntax.dotted(value).split(".")[1:])
@@ -252,8 +264,12 @@ class Resolver:
 def _words_of(source: LegacyImport) -> set[str]:
     if not source.is_star:
         return {syntax.bound_name(source.alias)}
-    lacking = (path.rpartition(".") for path in names.NOT_PROVIDED)
-    return {*names.names_in(source.module), *(name for module, _, name in lacking if module == source.module)}
+    words = set(names.names_in(source.module))
+    for path in missing.BY_PATH:
+        module, _, name = path.rpartition(".")
+        if module == source.module:
+            words.add(name)
+    return words
 
 
 def head_of(node: ast.expr) -> ast.Name:

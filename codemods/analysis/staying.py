@@ -5,17 +5,19 @@ import re
 from collections.abc import Collection
 
 from codemods.analysis import references
+from codemods.analysis.optional_imports import optional_use
 from codemods.analysis.strings import Use
 from codemods.analysis.usage import Place, Usage
 from codemods.engine import syntax
 from codemods.report.catalog import staying as codes
 from codemods.report.findings import Finding, Kind, Location
-from fs_compat._tables import names
+from fs_compat._tables import missing, names
 from fs_compat._tables.names import Feature
 
 # Parts of fairscale that stay, and that look at the state of a feature.
 _SHARES_STATE = {
-    Feature.MODEL_PARALLEL: re.compile(r"nn\.[Pp]ipe|experimental\.nn\.ampnet"),
+    Feature.MODEL_PARALLEL: re.compile(r"nn\.(PipeRPC|pipe\.([Aa]sync|PipeRPC|rpc|messages))|experimental\.nn\.ampnet"),
+    Feature.PIPELINE: re.compile(r"nn\.(PipeRPC|pipe\.)|experimental\.nn\.(ampnet|distributed_pipeline)"),
     Feature.CHECKPOINTING: re.compile(r"experimental\.nn\.(SyncBatchNorm|sync_batchnorm)"),
     Feature.SHARDING: re.compile(r"experimental\.(tooling|nn\.(mevo|MEVO))"),
 }
@@ -46,9 +48,7 @@ class Staying:
         location, name = syntax.locate(place.node), names.join("fairscale", place.path)
         if place.symbol is None:
             if self.may_edit(place.node) and not self._is_reported_at_import(place):
-                nearest = names.replacement_for(place.path)
-                advice = f"the nearest equivalent is {nearest}" if nearest else "fs_compat does not have it"
-                self._report(codes.NOT_PROVIDED, place.node, f"{name} stays on fairscale; {advice}")
+                self._report_missing(place)
             shared = {feature for feature, pattern in _SHARES_STATE.items() if pattern.match(place.path)}
             for feature in sorted({place.feature, *shared}, key=str):
                 self._pin(feature, codes.KEPT_TOGETHER, location, f"{name} shares its state")
@@ -57,9 +57,22 @@ class Staying:
         elif not self.may_edit(place.node):
             self._pin(place.feature, codes.NOT_SELECTED, location, "this file uses it too, and was not selected")
 
+    def _report_missing(self, place: Place) -> None:
+        message = f"fairscale.{place.path} stays on fairscale"
+        part = missing.find(place.path)
+        if part is missing.FUSED_ADAM:
+            message += ", which has it only if built with BUILD_CUDA_EXTENSIONS=1"
+        item = references.legacy_import(place.node)
+        if item and (optional := optional_use(item)):
+            message += f", and is needed only {optional.options}"
+        advice = f"To do without it, use {part.advice}" if part else "fs_compat does not have it"
+        self._report(codes.NOT_PROVIDED, place.node, f"{message}. {advice}")
+
     def _is_reported_at_import(self, place: Place) -> bool:
-        sources = (item for ref in self._usage.references if ref.node is place.node for item in ref.imports)
-        return any(item.symbol is None for item in sources)
+        for reference in self._usage.references:
+            if reference.node is place.node and any(item.symbol is None for item in reference.imports):
+                return True
+        return False
 
     def _pin_groups_of_libraries(self) -> None:
         """A library that builds its layers on fairscale needs the project to set up fairscale's groups."""

@@ -8,10 +8,7 @@ from codemods.engine import syntax
 from codemods.engine.project import Project
 from codemods.engine.syntax import Module
 from codemods.files.source import mentions
-from fs_compat._tables import names
-
-# A default install of fairscale lacks its fused optimizer, so importing these may have failed.
-_MAY_HAVE_FAILED = ("optim.adam", "optim.Adam", "optim.Precision")
+from fs_compat._tables import missing
 
 
 def is_unused(project: Project, item: LegacyImport) -> bool:
@@ -75,7 +72,7 @@ def _siblings(item: LegacyImport) -> list[LegacyImport]:
 def _surely_succeeded(item: LegacyImport) -> bool:
     if item.symbol:
         return True
-    return names.replacement_for(item.path) is not None and not item.path.startswith(_MAY_HAVE_FAILED)
+    return missing.find(item.path) not in (None, missing.FUSED_ADAM)  # A default install lacks that one.
 
 
 def _may_be_looked_up(project: Project, item: LegacyImport) -> bool:

@@ -36,7 +36,8 @@ class Usage:
     references: list[Reference]
     mentions: list[Mention]
     unreadable: list[Path]  # Files that name fairscale.
-    unused: list[LegacyImport] = dataclasses.field(default_factory=list)  # They are not among `imports`.
+    unused: list[LegacyImport] = dataclasses.field(default_factory=list)  # They are not among `imports`,
+    failing: list[LegacyImport] = dataclasses.field(default_factory=list)  # nor are those that have always failed.
 
     @functools.cached_property
     def places(self) -> list[Place]:

@@ -16,6 +16,7 @@ from codemods.analysis.changes import (
     RenameLibrary,
     UseTorchName,
 )
+from codemods.analysis.optional_imports import has_always_failed
 from codemods.editing import imports, layout, names, tidying
 from codemods.editing.editor import Editor, Surroundings
 from codemods.editing.helper_module import HelperModule
@@ -117,6 +118,7 @@ def _tidied(editor: Editor, new: Module) -> Source:
     if new is not unformatted and syntax.meaning(new.tree) != syntax.meaning(unformatted.tree):
         raise _failed_check(new.source, "laying it out changed the code")
     for item in references.legacy_imports(new):
-        if item.library == "fs_compat" and item.symbol is None and item.path not in old.source.text:
+        is_lacking = item.library == "fs_compat" and item.symbol is None and not has_always_failed(item)
+        if is_lacking and item.path not in old.source.text:
             raise _failed_check(new.source, f"fs_compat lacks {item.path}")
     return new.source

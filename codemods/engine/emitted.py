@@ -28,6 +28,7 @@ EMITTED: dict[str, Emitted] = {
     **_from("collections.abc", "Callable", "Iterable", "Iterator"),
     **_from("contextlib", "AbstractContextManager", "contextmanager", "nullcontext"),
     **_from("typing", "Any", "TypeVar"),
+    **_from("datetime", "timedelta"),
     "copy": Emitted("copy"),
     "deepcopy": Emitted("copy", "deepcopy"),
     "partial": Emitted("functools", "partial"),

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from fs_compat._tables import names
+from fs_compat._tables import missing
 
 _OURS, _THEIRS = "fs_compat", "fairscale"
 # Child processes inherit paths but not import hooks. This folder has a module that installs the hook, and a version.
@@ -55,11 +55,11 @@ class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         top, _, rest = fullname.partition(".")
         if top != _THEIRS:
             return None
-        if replacement := names.replacement_for(rest):
+        if part := missing.find(rest):
             # A probe with importlib.util.find_spec expects None; only an import gets the advice.
             if sys._getframe(2).f_globals.get("__name__") == "importlib.util":
                 return None
-            message = f"{fullname} is not available under fs_compat.install(). Use {replacement}."
+            message = f"{fullname} is not available under fs_compat.install(). Use {part.advice}."
             raise ModuleNotFoundError(message, name=fullname)
         if (real := importlib.util.find_spec(_real_name(fullname))) is None:
             return None

@@ -1,4 +1,4 @@
-"""fairscale's module paths and names: which ones fs_compat has, and what to use for the others.
+"""fairscale's module paths and names: the ones that fs_compat has. `missing.py` lists the others.
 
 Paths are written without the top package: "nn.wrap" is both `fairscale.nn.wrap` and `fs_compat.nn.wrap`.
 """
@@ -16,6 +16,9 @@ class Feature(enum.Enum):
     SHARDED_OPTIMIZER = "sharded-optimizer"
     MODEL_PARALLEL = "model-parallel"
     HELPERS = "helpers"
+    PIPELINE = "pipeline"
+    EXPERTS = "experts"
+    ADASCALE = "adascale"
 
 
 ACTIVATIONS = "nn.checkpoint.checkpoint_activations"
@@ -24,6 +27,7 @@ FSDP = "nn.data_parallel.fully_sharded_data_parallel"
 SHARDED_DDP = "nn.data_parallel.sharded_ddp"
 _FLATTEN = "nn.misc.flatten_params_wrapper"
 _PARALLEL = "nn.model_parallel"
+_PIPE = "nn.pipe.pipe"
 
 _CONTAINERS = "apply_to_type apply_to_tensors pack_kwargs unpack_kwargs split_non_tensors unpack_non_tensors"
 _PARAMS = "get_global_rank recursive_copy_to_device calc_grad_norm"
@@ -35,6 +39,10 @@ _INITIALIZE = (
     "destroy_model_parallel get_data_parallel_group get_data_parallel_rank get_data_parallel_world_size"
     " get_model_parallel_group get_model_parallel_rank get_model_parallel_src_rank get_model_parallel_world_size"
     " get_pipeline_parallel_group get_pipeline_parallel_ranks initialize_model_parallel"
+)
+_MAPPINGS = (
+    "copy_to_model_parallel_region gather_from_model_parallel_region reduce_from_model_parallel_region"
+    " scatter_to_model_parallel_region"
 )
 _CHECKPOINTING = (
     "checkpoint_wrapper disable_checkpointing enable_checkpointing enable_recomputing is_checkpointing"
@@ -63,11 +71,7 @@ DEFINED: dict[str, tuple[Feature, str]] = {
         Feature.MODEL_PARALLEL,
         "ColumnParallelLinear ParallelEmbedding RowParallelLinear VocabParallelEmbedding _initialize_affine_weight",
     ),
-    f"{_PARALLEL}.mappings": (
-        Feature.MODEL_PARALLEL,
-        "copy_to_model_parallel_region gather_from_model_parallel_region reduce_from_model_parallel_region"
-        " scatter_to_model_parallel_region",
-    ),
+    f"{_PARALLEL}.mappings": (Feature.MODEL_PARALLEL, _MAPPINGS),
     f"{_PARALLEL}.random": (
         Feature.MODEL_PARALLEL,
         "CudaRNGStatesTracker checkpoint get_cuda_rng_tracker model_parallel_cuda_manual_seed",
@@ -76,6 +80,17 @@ DEFINED: dict[str, tuple[Feature, str]] = {
         Feature.MODEL_PARALLEL,
         "VocabUtility divide_and_check_no_remainder ensure_divisibility split_tensor_along_last_dim",
     ),
+    _PIPE: (
+        Feature.PIPELINE,
+        "BalanceError Device Devices MOVING_DENIED Pipe TensorOrTensors Tensors recommend_auto_balance split_module"
+        " verify_module verify_splitting",
+    ),
+    "nn.pipe.balance": (Feature.PIPELINE, "balance_by_size balance_by_time"),
+    "nn.pipe.batchnorm": (Feature.PIPELINE, "DeferredBatchNorm"),
+    "nn.pipe.checkpoint": (Feature.PIPELINE, "enable_checkpointing enable_recomputing is_checkpointing is_recomputing"),
+    "nn.moe.moe_layer": (Feature.EXPERTS, "Base MOELayer"),
+    "nn.moe.top2gate": (Feature.EXPERTS, "Top2Gate gumbel_map gumbel_rsample one_hot top2gating"),
+    "optim.adascale": (Feature.ADASCALE, "AdaScale AdaScaleWrapper"),
     "internal.containers": (Feature.HELPERS, f"{_CONTAINERS} from_np to_np"),
     "internal.parallel": (Feature.HELPERS, _GROUPS),
     "internal.params": (Feature.HELPERS, f"{_PARAMS} Workhandle"),
@@ -95,7 +110,12 @@ REEXPORTED: dict[str, dict[str, str]] = {
         FSDP: "FullyShardedDataParallel",
         SHARDED_DDP: "ShardedDataParallel",
         _FLATTEN: "FlattenParamsWrapper",
+        _PIPE: "Pipe",
+        "nn.moe.moe_layer": "MOELayer",
+        "nn.moe.top2gate": "Top2Gate",
     },
+    "nn.moe": {"nn.moe.moe_layer": "MOELayer", "nn.moe.top2gate": "Top2Gate"},
+    "nn.pipe": {_PIPE: "Pipe", "nn.pipe.checkpoint": "is_checkpointing is_recomputing"},
     "nn.checkpoint": {ACTIVATIONS: "checkpoint_wrapper is_checkpointing is_recomputing"},
     "nn.data_parallel": {FSDP: _FSDP, SHARDED_DDP: "ShardedDataParallel"},
     "nn.misc": {ACTIVATIONS: "checkpoint_wrapper", _FLATTEN: "FlattenParamsWrapper"},
@@ -108,68 +128,59 @@ REEXPORTED: dict[str, dict[str, str]] = {
         f"{_PARALLEL}.mappings": "copy_to_model_parallel_region gather_from_model_parallel_region",
         f"{_PARALLEL}.random": "get_cuda_rng_tracker model_parallel_cuda_manual_seed",
     },
-    "optim": {"optim.oss": "OSS", "optim.grad_scaler": "GradScaler"},
+    "optim": {"optim.oss": "OSS", "optim.grad_scaler": "GradScaler", "optim.adascale": "AdaScale AdaScaleWrapper"},
     "optim.utils": {"internal.params": _PARAMS},
     "internal": {"internal.version": "torch_version"},
     "utils": {"internal.version": "torch_version"},
     "utils.containers": {"internal.containers": _CONTAINERS},
     "utils.parallel": {"internal.parallel": _GROUPS},
-    "utils.params": {"internal.params": _PARAMS},
+    "utils.params": {"internal.params": f"{_PARAMS} Workhandle", "optim.utils": "broadcast_object"},
     "utils.state_dict": {"internal.state_dict": _STATE_DICT},
     "utils.testing": {"fair_dev.testing.testing": "DummyProcessGroup"},
     "utils.version": {"internal.version": "torch_version"},
     "fair_dev": {},
     "fair_dev.testing": {},
-}
-
-_PIPELINE = "torch.distributed.pipelining, which needs a process for each stage and runs the backward pass itself"
-_EXPERTS = (
-    "a layer of your own over torch.distributed.nn.functional.all_to_all_single, which passes gradients back;"
-    " torch has no top-2 gate"
-)
-_ADASCALE = (
-    "a learning rate schedule, tuned again; torch has nothing that follows the gradients' variance as AdaScale does"
-)
-_ADAM = (
-    "torch.optim.AdamW(fused=True) with weight_decay given, as fairscale's default is 0. Tune it again: fairscale"
-    " scales the decay by Adam's bias correction, which weakens it in the first few thousand steps. torch also adds"
-    " eps after that correction, and keeps no float32 copy of float16 weights"
-)
-_BUCKETS = (
-    "torch.nn.utils.vector_to_parameters for parameters, and DistributedDataParallel(gradient_as_bucket_view=True)"
-    " for gradients"
-)
-_OFFLOAD = (
-    "fully_shard(offload_policy=CPUOffloadPolicy()) on each slice, which needs a process group, and neither"
-    " checkpoints activations nor splits the batch"
-)
-_SYNC_BATCHNORM = (
-    "torch.nn.SyncBatchNorm, which trains only on a GPU, and updates its statistics twice inside torch's checkpoint"
-)
-
-# What fs_compat lacks (a path and everything below it) -> torch's nearest equivalent, and how that differs.
-NOT_PROVIDED: dict[str, str] = {
-    **dict.fromkeys(["nn.pipe", "nn.Pipe", "nn.PipeRPCWrapper"], _PIPELINE),
-    **dict.fromkeys(["nn.moe", "nn.MOELayer", "nn.Top2Gate"], _EXPERTS),
-    **dict.fromkeys(["optim.adascale", "optim.AdaScale", "optim.AdaScaleWrapper"], _ADASCALE),
-    **dict.fromkeys(["optim.adam", "optim.Adam", "optim.Precision"], _ADAM),
-    **dict.fromkeys(["nn.misc.param_bucket", "nn.misc.GradBucket", "nn.misc.ParamBucket"], _BUCKETS),
-    **dict.fromkeys(["experimental.nn.OffloadModel", "experimental.nn.offload"], _OFFLOAD),
-    **dict.fromkeys(["experimental.nn.SyncBatchNorm", "experimental.nn.sync_batchnorm"], _SYNC_BATCHNORM),
-    f"{ACTIVATIONS}.CheckpointFunction": (
-        "torch.utils.checkpoint.checkpoint(use_reentrant=True), which takes no keyword arguments for the function"
-        " and does not set is_recomputing()"
-    ),
-    f"{ACTIVATIONS}.ThreadLocalCheckpointingState": (
-        "is_checkpointing(), is_recomputing() and is_checkpointing_disabled()"
-    ),
-    f"{_PARALLEL}.random.CheckpointFunction": "that module's checkpoint()",
-    "optim.layerwise_gradient_scaler": "torch.amp.GradScaler, which has one scale for all layers",
-    "experimental.nn.data_parallel": (
-        "torch.distributed.optim.PostLocalSGDOptimizer, which averages the weights but has no slow momentum"
-        " (0.5 by default in fairscale) and no gossip"
-    ),
-    "experimental": "a copy of the part that you use; torch has no direct equivalent",
+    # fairscale's modules import these for their own use, and projects take them from there.
+    ACTIVATIONS: {
+        "internal.containers": "pack_kwargs split_non_tensors unpack_kwargs unpack_non_tensors",
+        "nn.checkpoint.checkpoint_utils": "patch_batchnorm",
+    },
+    FSDP: {
+        AUTO_WRAP: "auto_wrap config_auto_wrap_policy enable_wrap",
+        _FLATTEN: "FlattenParamsWrapper",
+        "internal.containers": "apply_to_tensors",
+        "internal.parallel": _GROUPS,
+        "internal.params": "calc_grad_norm recursive_copy_to_device",
+        "internal.state_dict": "replace_by_prefix_",
+    },
+    SHARDED_DDP: {"internal.params": "Workhandle get_global_rank", "optim.oss": "OSS"},
+    _FLATTEN: {"internal.state_dict": "replace_by_prefix_"},
+    _PIPE: {"nn.pipe.batchnorm": "DeferredBatchNorm", "internal.version": "torch_version"},
+    "nn.pipe.balance": {_PIPE: "Device TensorOrTensors Tensors"},
+    "nn.pipe.batchnorm": {"nn.pipe.checkpoint": "is_recomputing"},
+    "nn.pipe.checkpoint": {_PIPE: "TensorOrTensors Tensors"},
+    "optim.oss": {"internal.params": _PARAMS},
+    "optim.grad_scaler": {"internal.version": "torch_version"},
+    f"{_PARALLEL}.cross_entropy": {
+        f"{_PARALLEL}.initialize": "get_model_parallel_group get_model_parallel_rank get_model_parallel_world_size",
+        f"{_PARALLEL}.utils": "VocabUtility",
+    },
+    f"{_PARALLEL}.initialize": {f"{_PARALLEL}.utils": "ensure_divisibility"},
+    f"{_PARALLEL}.layers": {
+        f"{_PARALLEL}.initialize": "get_model_parallel_rank get_model_parallel_world_size",
+        f"{_PARALLEL}.mappings": _MAPPINGS,
+        f"{_PARALLEL}.utils": "VocabUtility divide_and_check_no_remainder",
+    },
+    f"{_PARALLEL}.mappings": {
+        f"{_PARALLEL}.initialize": "get_model_parallel_group",
+        f"{_PARALLEL}.utils": "split_tensor_along_last_dim",
+    },
+    f"{_PARALLEL}.random": {f"{_PARALLEL}.initialize": "get_data_parallel_rank get_model_parallel_rank"},
+    "fair_dev.testing.testing": {
+        "internal.version": "torch_version",
+        f"{_PARALLEL}.initialize": "destroy_model_parallel initialize_model_parallel",
+        f"{_PARALLEL}.random": "model_parallel_cuda_manual_seed",
+    },
 }
 
 MODULES = frozenset(DEFINED) | frozenset(REEXPORTED)
@@ -181,17 +192,12 @@ def join(module: str, name: str) -> str:
 
 def names_in(module: str) -> dict[str, str]:
     """Map each name that `module` offers, submodules aside, to the module that defines it."""
-    homes = {name: home for home, names in REEXPORTED.get(module, {}).items() for name in names.split()}
+    homes: dict[str, str] = {}
+    for home, listed in REEXPORTED.get(module, {}).items():
+        homes.update(dict.fromkeys(listed.split(), home))
     if module in DEFINED:
         homes.update(dict.fromkeys(DEFINED[module][1].split(), module))
     return homes
-
-
-def replacement_for(path: str) -> str | None:
-    """torch's nearest equivalent of a path that fs_compat lacks, if the table has one."""
-    while path and path not in NOT_PROVIDED:
-        path = path.rpartition(".")[0]
-    return NOT_PROVIDED.get(path)
 
 
 class Symbol(NamedTuple):

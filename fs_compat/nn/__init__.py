@@ -1,4 +1,4 @@
-"""fairscale's `nn`: sharding, wrapping and checkpointing."""
+"""fairscale's `nn`: sharding, wrapping, checkpointing, pipelines and experts."""
 
 from typing import TYPE_CHECKING
 
@@ -11,11 +11,16 @@ if TYPE_CHECKING:
     from fs_compat.nn.checkpoint import checkpoint_wrapper
     from fs_compat.nn.data_parallel import FullyShardedDataParallel, ShardedDataParallel
     from fs_compat.nn.misc import FlattenParamsWrapper
+    from fs_compat.nn.moe import MOELayer, Top2Gate
+    from fs_compat.nn.pipe import Pipe
 
 __all__ = [
     "FlattenParamsWrapper",
     "FullyShardedDataParallel",
+    "MOELayer",
+    "Pipe",
     "ShardedDataParallel",
+    "Top2Gate",
     "auto_wrap",
     "checkpoint_wrapper",
     "config_auto_wrap_policy",

@@ -1,4 +1,4 @@
-"""Import a package's names when they are first asked for, so that checkpointing alone does not load FSDP."""
+"""Import a module's names when they are first asked for, so that checkpointing alone does not load FSDP."""
 
 import importlib
 import sys
@@ -19,17 +19,29 @@ def find(path: str, name: str) -> Any:
         raise
 
 
-def lazy_exports(package: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """The `__getattr__` and `__dir__` of a package of the name table."""
-    path = package.removeprefix("fs_compat.")
-    homes, module = names.names_in(path), sys.modules[package]
+def lazy_exports(
+    module_name: str, starred: list[str] | None = None
+) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """The `__getattr__` and `__dir__` of a module of the name table.
+
+    Pass its `__all__` as `starred` if fairscale's module had none, and so gave all its names to a star import.
+    """
+    path = module_name.removeprefix("fs_compat.")
+    homes, module = names.names_in(path), sys.modules[module_name]
+    if starred is not None:
+        starred += sorted(homes.keys() - set(starred))
+
+    def listing() -> list[str]:
+        return sorted({*vars(module), *homes})
 
     def attribute(name: str) -> Any:
+        if name == "__all__":  # A star import would miss the names that nobody has asked for yet.
+            return [each for each in listing() if not each.startswith("_")]
         if name in homes:
             setattr(module, name, find(path, name))
             return getattr(module, name)
         if names.join(path, name) in names.MODULES:
-            return importlib.import_module(f"{package}.{name}")
-        refuse_name(package, name)
+            return importlib.import_module(f"{module_name}.{name}")
+        refuse_name(module_name, name)
 
-    return attribute, lambda: sorted({*vars(module), *homes})
+    return attribute, listing

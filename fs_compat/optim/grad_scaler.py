@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from fs_compat._messages import warn_once
 from fs_compat._torch.scaling import AgreeingScaler, has_gradients_on_cpu, new_optimizer_record
+from fs_compat.nn._exports import lazy_exports
 
 __all__ = ["GradScaler", "OptState", "ShardedGradScaler"]
 
@@ -83,3 +84,6 @@ def _on_any_rank(overflow: torch.Tensor, group: Any) -> torch.Tensor:
     shared = overflow.cuda() if needs_gpu else overflow.clone()
     dist.all_reduce(shared, dist.ReduceOp.MAX, group)
     return shared.to(overflow.device)
+
+
+__getattr__, __dir__ = lazy_exports(__name__, __all__)

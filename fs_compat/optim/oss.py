@@ -13,6 +13,7 @@ from torch.optim import SGD, AdamW, Optimizer
 from fs_compat._messages import warn_once
 from fs_compat._torch.zero import PartitionedOptimizer
 from fs_compat.internal.params import calc_grad_norm, recursive_copy_to_device
+from fs_compat.nn._exports import lazy_exports
 
 __all__ = ["OSS"]
 
@@ -145,3 +146,6 @@ def _placed(state: dict[str, Any], device: torch.device, group: dict[str, Any]) 
     if torch.is_tensor(placed.get("step")) and not (group.get("fused") or group.get("capturable")):
         placed["step"] = placed["step"].cpu()  # Where torch's optimizers keep it, to read it without waiting.
     return placed
+
+
+__getattr__, __dir__ = lazy_exports(__name__)

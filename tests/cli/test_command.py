@@ -31,7 +31,7 @@ def test_check_and_diff_never_write_and_a_second_run_has_nothing_to_do(project, 
 
 
 def test_something_left_for_a_person_exits_1(project, run):
-    project({"a.py": "from fairscale.nn import Pipe\n"})
+    project({"a.py": "from fairscale.nn import PipeRPCWrapper\n"})
     result = run(".")
     assert result.code == 1
     assert "a.py:1:" in result.out

@@ -86,7 +86,7 @@ def test_the_entry_goes_when_nothing_can_need_it(project, migrate, files):
 
 
 def test_a_saved_report_is_no_use_of_fairscale(project, run, migrate):
-    project({"requirements.txt": "fairscale==0.4.13\n", "a.py": "from fairscale.nn import Pipe\n"})
+    project({"requirements.txt": "fairscale==0.4.13\n", "a.py": "from fairscale.nn import PipeRPCWrapper\n"})
     project({"report.json": run("--output-format", "json", ".").out, "a.py": ""})
     assert migrate() == []
 

@@ -14,7 +14,7 @@ from tests.files.helpers import git, notebook, read_tree
 
 COMPAT = ("--target", "compat")
 DOCS = Path(__file__).parents[2] / "docs"
-PIPE = "from fairscale.nn import Pipe\n"
+PIPE = "from fairscale.nn import PipeRPCWrapper\n"
 HOSTILE = "\x1b]0;title\x07\x9b\u202e ##[error]x"
 
 

@@ -9,7 +9,9 @@ TRAIN += "checkpoint_wrapper(torch.nn.GELU())\n" + "".join(f"class Unit{n}(FSDP)
 
 
 def test_actions_then_main_reasons_then_notes(project, run):
-    project({"train.py": TRAIN.encode(), "stages.py": b"from fairscale.nn import Pipe\nPipe(net)\n"})
+    project(
+        {"train.py": TRAIN.encode(), "stages.py": b"from fairscale.nn import PipeRPCWrapper\nPipeRPCWrapper(net)\n"}
+    )
     text = run("--check", ".").out
     order = [text.index(part) for part in ("FS101", "Held back on fs_compat", "FS201", "and 14 more", "FS458")]
     assert order == sorted(order)
@@ -36,7 +38,7 @@ def test_an_unknown_feature_is_refused(project, run):
 
 def test_an_install_line_in_the_docs_is_reported_and_left_alone(project, run):
     readme = b"Built on fairscale.\n\n    pip install torch fairscale==0.4.4\n"
-    root = project({"train.py": b"from fairscale.nn import Pipe\nprint(1)\n", "README.md": readme})
+    root = project({"train.py": b"from fairscale.nn import PipeRPCWrapper\nprint(1)\n", "README.md": readme})
     result = run(".")
     assert result.code == 0 and result.out.count("FS040") == 1 and "README.md:3:" in result.out
     assert (root / "README.md").read_bytes() == readme

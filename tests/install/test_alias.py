@@ -59,7 +59,7 @@ def test_every_module_is_one_object_under_both_names():
 
 @scenario
 def what_is_missing(lib):
-    missing = ["fairscale.nn.pipe", "fairscale.experimental", "fairscale.nonsense"]
+    missing = ["fairscale.nn.pipe.rpc", "fairscale.experimental", "fairscale.nonsense"]
     return [importlib.util.find_spec(name) for name in missing], [error_of(__import__, name) for name in missing]
 
 

@@ -61,19 +61,19 @@ def test_a_shadowing_parameter_keeps_its_name(tmp_path):
 def test_a_statement_is_split_and_comments_follow_their_names(tmp_path):
     before = """
         from fairscale.nn import (
-            Pipe,  # pipeline
+            PipeRPCWrapper,  # pipeline
             checkpoint_wrapper,  # memory
         )
-        from fairscale.optim import OSS, AdaScale; x = 1
+        from fairscale.optim import OSS, Adam; x = 1
         """
     after = """
         from fairscale.nn import (
-            Pipe,  # pipeline
+            PipeRPCWrapper,  # pipeline
         )
         from fs_compat.nn import (
             checkpoint_wrapper,  # memory
         )
-        from fairscale.optim import AdaScale; from fs_compat.optim import OSS; x = 1
+        from fairscale.optim import Adam; from fs_compat.optim import OSS; x = 1
         """
     result = assert_becomes(tmp_path, before, after, "compat")
     assert result.codes == ["FS101", "FS101"]
@@ -83,8 +83,8 @@ def test_a_statement_is_split_and_comments_follow_their_names(tmp_path):
 def test_one_package_import_serves_both_libraries(tmp_path):
     assert_becomes(
         tmp_path,
-        "import fairscale\nfairscale.optim.OSS, fairscale.nn.Pipe\n",
-        "import fairscale\nimport fs_compat\nfs_compat.optim.OSS, fairscale.nn.Pipe\n",
+        "import fairscale\nfairscale.optim.OSS, fairscale.nn.PipeRPCWrapper\n",
+        "import fairscale\nimport fs_compat\nfs_compat.optim.OSS, fairscale.nn.PipeRPCWrapper\n",
         "compat",
     )
 
@@ -116,7 +116,7 @@ KEPT_TOGETHER = {
         "FS102",
     ),
     "an alias of a module also serves a name that stays": (
-        "from helper import fnn\nfnn.Pipe, fnn.wrap\n# file: helper.py\nimport fairscale.nn as fnn\n",
+        "from helper import fnn\nfnn.PipeRPCWrapper, fnn.wrap\n# file: helper.py\nimport fairscale.nn as fnn\n",
         "FS102",
     ),
     "an ignored import": (

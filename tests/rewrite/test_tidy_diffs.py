@@ -38,20 +38,20 @@ DEAD = {
         "try:\n    import apex\nexcept ImportError:\n    apex = None\n",
     ),
 }
-PIPE = "from fairscale.nn import Pipe\nprint(1)\n"
+PIPE = "from fairscale.nn import PipeRPCWrapper\nprint(1)\n"
 NOT_DEAD = {
-    "another file takes it": f"from library import Pipe\n# file: library.py\n{PIPE}",
-    "through a star": f"from library import *\nPipe(x)\n# file: library.py\n{PIPE}",
-    "as an attribute": f"import library\nlibrary.Pipe(x)\n# file: library.py\n{PIPE}",
-    "by getattr": f"import library\ngetattr(library, 'Pipe')\n# file: library.py\n{PIPE}",
+    "another file takes it": f"from library import PipeRPCWrapper\n# file: library.py\n{PIPE}",
+    "through a star": f"from library import *\nPipeRPCWrapper(x)\n# file: library.py\n{PIPE}",
+    "as an attribute": f"import library\nlibrary.PipeRPCWrapper(x)\n# file: library.py\n{PIPE}",
+    "by getattr": f"import library\ngetattr(library, 'PipeRPCWrapper')\n# file: library.py\n{PIPE}",
     "by a computed getattr": f"import library\ngetattr(library, name)\n# file: library.py\n{PIPE}",
     "through sys.modules": f"{PIPE}getattr(sys.modules[__name__], name)\n",
-    "by a patch": f"patch('library.Pipe')\n# file: library.py\n{PIPE}",
+    "by a patch": f"patch('library.PipeRPCWrapper')\n# file: library.py\n{PIPE}",
     "a package offers it": f"# file: a/__init__.py\n{PIPE}",
-    "in __all__": f"{PIPE}__all__ = ['Pipe']\n",
+    "in __all__": f"{PIPE}__all__ = ['PipeRPCWrapper']\n",
     "by eval": f"{PIPE}eval(name)\n",
-    "a quoted annotation": f"{PIPE}model: 'Pipe | None'\n",
-    "it may have failed": "try:\n    from fairscale.optim import Adam\n    FUSED = 1\nexcept:\n    FUSED = 0\n",
+    "a quoted annotation": f"{PIPE}model: 'PipeRPCWrapper | None'\n",
+    "it may have failed": "try:\n    import fairscale.fused_adam_cuda\n    FUSED = 1\nexcept:\n    FUSED = 0\n",
 }
 
 

@@ -1,9 +1,11 @@
 """Write docs/support.md from the option table and the name table: `python -m tests.runtime.support_page`."""
 
+import re
 from pathlib import Path
 
-from fs_compat._tables import names
+from fs_compat._tables import missing, names
 from fs_compat._tables.options import FSDP_OPTIONS, LAST_RELEASE, RELEASES, Rewrite
+from tests.runtime.fairscale_names import public_names
 
 PAGE = Path(__file__).parents[2] / "docs" / "support.md"
 
@@ -26,6 +28,23 @@ def rewritten(option):
     return "holds back, unless at its default" + "".join(f" or equal to `{name}`" for name in option.like)
 
 
+def status(module, name):
+    if names.follow(module, [name]):
+        return "yes"
+    title = missing.find(names.join(module, name)).title
+    return f"no: [{title}](#{re.sub(r'[^a-z -]', '', title.lower()).replace(' ', '-')})"
+
+
+def name_rows():
+    """fairscale's names, and the older ones that fs_compat has too."""
+    found = {module: set(listed) for module, listed in public_names().items()}
+    for module in names.MODULES:
+        found.setdefault(module, set()).update(names.names_in(module))
+    for module in sorted(found):
+        for name in sorted(found[module]):
+            yield [code([names.join(module, name)]), status(module, name)]
+
+
 def render():
     options = [
         [code([o.name]), code([repr(o.default)]), span(o.releases), o.fsdp1, o.fsdp2, o.remark, rewritten(o)]
@@ -33,16 +52,11 @@ def render():
         if o.has_effect
     ]
     idle = [[code([o.name]), span(o.releases), o.remark, rewritten(o)] for o in FSDP_OPTIONS if not o.has_effect]
-    modules = [
-        [code([f"fs_compat.{path}".rstrip(".")]), code(sorted(names.names_in(path)))]
-        for path in sorted(names.MODULES)
-        if names.names_in(path)
-    ]
     columns = ["Option", "Default", "Releases", "In torch's FSDP1", "In torch's FSDP2", "fs_compat itself"]
     columns.append("In a rewrite")
-    lacking = {}
-    for path, replacement in names.NOT_PROVIDED.items():
-        lacking.setdefault(replacement, []).append(f"fairscale.{path}")
+    lacking = "\n\n".join(
+        f"### {part.title[0].upper()}{part.title[1:]}\n\nUse {part.advice}." for part in missing.PARTS
+    )
     return f"""\
 # What fs_compat supports
 
@@ -62,15 +76,17 @@ These options are accepted and have no effect. A value that would have mattered 
 
 {table(["Option", "Releases", "Why", "In a rewrite"], idle)}
 
-## Modules and names
-
-{table(["Module", "Names"], modules)}
-
 ## Not provided
 
-Asking for one of these raises an `ImportError` that names the alternative. None is a drop-in replacement.
+Importing one of these raises an `ImportError`, and `fs-migrate` reports it. No alternative is a drop-in replacement.
 
-{table(["fairscale", "Nearest equivalent, and its limits"], [[code(paths), text] for text, paths in lacking.items()])}
+{lacking}
+
+## Every name
+
+Each public name of fairscale {LAST_RELEASE}, under each module that offers it, and fs_compat's older paths.
+
+{table(["Name, below `fairscale` or `fs_compat`", "Provided"], list(name_rows()))}
 """
 
 

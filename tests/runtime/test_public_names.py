@@ -1,22 +1,24 @@
 """Every module of the name table has fairscale's names, and takes every call that fairscale's does."""
 
-import ast
 import enum
 import importlib
 import inspect
+import types
 
 import fairscale
 import pytest
 
 import fs_compat
-from fs_compat._tables import names
+from fs_compat._tables import missing, names
 from fs_compat._tables.options import FSDP_OPTIONS, LAST_RELEASE
+from tests.runtime.fairscale_names import public_names
 
 # Names and parameters that fairscale 0.4.13 does not have.
 EXTRA_NAMES = {"is_checkpointing_disabled"}
 EXTRA_PARAMETERS = {
     "FullyShardedDataParallel.__init__": "offload_config",
     "checkpoint_wrapper": "maintain_forward_counter use_reentrant",
+    "initialize_model_parallel": "timeout",
 }
 ABSENT = object()
 
@@ -30,16 +32,6 @@ def fairscales(path):
     if path == "optim.utils" or path.startswith(("utils", "nn.misc.checkpoint_activations")):
         return None
     return load("fairscale", path)
-
-
-def offered(module):
-    """What a module defines, and what a package imports."""
-    if hasattr(module, "__path__"):
-        values = {name: value for name, value in vars(module).items() if not inspect.ismodule(value)}
-        return {name for name, value in values.items() if getattr(value, "__module__", "").startswith("fairscale")}
-    body = ast.walk(ast.parse(inspect.getsource(module)))
-    defined = {node.name for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
-    return {name for name in defined if getattr(vars(module).get(name), "__module__", "") == module.__name__}
 
 
 def pairs(path):
@@ -92,18 +84,42 @@ def test_every_row_exists(path):
         assert fairscales(path) is None or hasattr(fairscales(path), name) != (name in EXTRA_NAMES)
 
 
-def test_no_name_is_missing():
-    missing = {}
+def test_every_name_of_fairscale_is_provided_or_has_advice():
+    unaccounted = []
+    for module, found in public_names().items():
+        for name in found:
+            path = names.join(module, name)
+            if not names.follow(module, [name]) and not missing.find(path):
+                unaccounted.append(path)
+    assert unaccounted == []
+
+
+def test_a_name_that_we_provide_resolves_wherever_fairscale_offers_it():
+    ours = {}
+    for home, (_, listed) in names.DEFINED.items():
+        for name in listed.split() if fairscales(home) else ():
+            theirs = getattr(fairscales(home), name, None)
+            if callable(theirs) and theirs.__module__.startswith("fairscale"):
+                ours[theirs] = getattr(load("fs_compat", home), name)
+    checked = []
     for path in filter(fairscales, sorted(names.MODULES)):
-        public = {name for name in offered(fairscales(path)) if not name.startswith("_")}
-        absent = {
-            name for name in public - set(names.names_in(path)) if not names.replacement_for(names.join(path, name))
-        }
-        if path in names.DEFINED:
-            absent |= {name for name, _, new in pairs(path) if new is ABSENT}
-        if absent and not path.startswith("fair_dev"):  # fairscale's own test kit.
-            missing[path] = " ".join(sorted(absent))
-    assert missing == {}
+        for name, value in vars(fairscales(path)).items():
+            if isinstance(value, type | types.FunctionType) and value in ours and not name.startswith("_"):
+                assert getattr(load("fs_compat", path), name) is ours[value], (path, name)
+                checked.append(names.join(path, name))
+    assert "nn.model_parallel.layers.copy_to_model_parallel_region" in checked
+
+
+@pytest.mark.parametrize("path", [path for path in sorted(names.MODULES) if path and fairscales(path)])
+def test_a_star_import_gives_those_names_too(path):
+    theirs, ours = {}, {}
+    exec(f"from fairscale.{path} import *", theirs)
+    exec(f"from fs_compat.{path} import *", ours)
+    assert theirs.keys() & names.names_in(path).keys() <= ours.keys()
+
+
+def test_no_member_is_missing():
+    assert [name for path in names.DEFINED for name, _, new in pairs(path) if new is ABSENT] == []
 
 
 def test_every_call_binds_the_same_way():
@@ -139,9 +155,16 @@ def test_wrap_is_the_function_and_the_version_passes_old_checks():
     assert fs_compat.__version__ == fairscale.__version__ >= "0.4.0"
 
 
-@pytest.mark.parametrize("path", [path for path in names.NOT_PROVIDED if path.rpartition(".")[0] in names.MODULES])
+LACKING = sorted(missing.BY_PATH.keys() - names.MODULES)
+
+
+@pytest.mark.parametrize("path", [path for path in LACKING if path.rpartition(".")[0] in names.MODULES])
 def test_a_name_that_we_lack_says_what_to_use(path):
     package, _, name = f"fs_compat.{path}".rpartition(".")
     with pytest.raises(ImportError) as caught:
         exec(f"from {package} import {name}")
-    assert names.NOT_PROVIDED[path] in str(caught.value)
+    assert missing.BY_PATH[path].advice in str(caught.value)
+
+
+def test_the_fused_adam_is_as_absent_as_on_a_default_install():
+    assert not hasattr(fairscale.optim, "Adam") and not hasattr(fs_compat.optim, "Adam")

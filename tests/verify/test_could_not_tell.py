@@ -107,7 +107,7 @@ importlib.import_module(name + ".nn")
 
 
 def test_a_rewrite_that_is_known_to_need_fairscale_gets_it(prove):
-    old, new = single("from fairscale.optim import AdaScale")
+    old, new = single("from fairscale.nn import PipeRPCWrapper")
     result = prove(old, new)
     assert_passes(result)
     assert "still uses fairscale" in result.notes[0]

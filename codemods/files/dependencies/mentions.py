@@ -20,6 +20,10 @@ _MODULE = re.compile(
 _PACKAGE = re.compile(r"(?<![\w.-])fairscale(\.git)?(?![\w-]|\.\w|::|/(?!archive))", re.IGNORECASE)
 _INSTALLS = re.compile(r"\b(install|add|clone|wheel)\b")
 _TORCH_PIN = re.compile(r"(?<![\w./-])(?:py)?torch((?:[=<>~]=?\d[\w.*+]*,?)+)|pytorch/pytorch:(\d+\.\d+)")
+_FROM_GIT = (
+    r"""(git\+|git@|git\s*=\s*["']|git\s+clone\s.*?)\S*/fairscale\b(?!-)|/fairscale/(archive|tarball|zipball)/"""
+)
+_RELEASE_TAG = re.compile(r"""[@/"'= ]v0\.\d+\.\d+(?![\w-])""")
 _COMMENT = re.compile(r"(^|\s)(#|//\s).*")
 
 
@@ -48,6 +52,16 @@ def find_mentions(selection: Selection, minimum_torch: tuple[int, int] | None) -
         elif mentions(path, words) and (source := _read(path)):
             _scan(source, minimum_torch, Mentions(uses=found.uses) if path in environments else found)
     return found
+
+
+def installs_from_git(selection: Selection) -> Iterator[Finding]:
+    """A branch or a fork may have names and behaviour that no release has."""
+    notebooks = [path for path in selection.requested if path.suffix == ".ipynb"]
+    paths = [*selection.dependency_files, *selection.other_files, *selection.documents, *notebooks]
+    for place, match in search(dict.fromkeys(paths), ["fairscale"], _FROM_GIT):
+        if not _RELEASE_TAG.search(match.string):
+            message = "fairscale comes from git here, and the rewrite follows its last release, 0.4.13"
+            yield Finding(codes.INSTALLED_FROM_GIT, place, message)
 
 
 def search(paths: Iterable[Path], words: Sequence[str], pattern: str) -> Iterator[tuple[Location, re.Match[str]]]:

@@ -241,3 +241,24 @@ NAMES_OF_KEYS = Kind(
     '["_fpw_module.head.weight"]',
     '["head.weight"]',
 )
+PIPE_FAULTS_MENDED = Kind(
+    "FS467",
+    "pipe-faults-mended",
+    Severity.NOTE,
+    "fs_compat's Pipe has fairscale's meaning, without its faults. There, BatchNorm's running statistics moved again "
+    "when a micro-batch was recomputed, and an autocast around the Pipe did not reach its partitions.",
+    "Results can change for a Pipe that holds BatchNorm or runs under autocast. It warns once if they do.",
+    'with torch.autocast("cuda"):\n    pipe(batch)  # ran in float32',
+    'with torch.autocast("cuda"):\n    pipe(batch)  # runs in float16',
+)
+ADASCALE_FAULTS_MENDED = Kind(
+    "FS468",
+    "adascale-faults-mended",
+    Severity.NOTE,
+    "fs_compat's AdaScale has fairscale's meaning, without its faults. There, a learning rate that was set after "
+    "`load_state_dict` was ignored, one overflow made the gain NaN for good, and a rank with sharded gradients took "
+    "its shard for the whole.",
+    "Results can change for a run that resumes, overflows or shards its gradients. It warns once if they do.",
+    "optimizer.load_state_dict(saved)\nscheduler.step()  # had no effect",
+    "optimizer.load_state_dict(saved)\nscheduler.step()  # sets the rate",
+)

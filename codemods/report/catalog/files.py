@@ -249,3 +249,13 @@ INSTALL_LINE_IN_DOCS = Kind(
     "pip install torch fairscale",
     "pip install torch",
 )
+INSTALLED_FROM_GIT = Kind(
+    "FS041",
+    "fairscale-from-git",
+    Severity.ACTION,
+    "The project installs fairscale from a git branch or a fork. fs_compat and the rewrite follow the last release, "
+    "0.4.13, so whatever that branch added or changed is not carried over.",
+    "Compare the branch with the tag v0.4.13. Or run `fs-migrate verify --original-python` on the code as it was, with "
+    "a Python that has the branch installed.",
+    "fairscale @ git+https://example.com/lab/fairscale.git@faster-fsdp",
+)

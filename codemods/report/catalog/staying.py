@@ -60,3 +60,23 @@ SHARED_WITH_LIBRARY = Kind(
     "from llama import Llama",
     "import fs_compat\nfs_compat.install()\nfrom llama import Llama",
 )
+ONLY_FOR_AN_OPTION = Kind(
+    "FS107",
+    "only-for-an-option",
+    Severity.NOTE,
+    "Every import that stays on fairscale is guarded, conditional or inside a function, so only the options that the "
+    "message names need it. The dependency was left in place, to keep them working.",
+    "If you do not use these options, uninstall fairscale, or move it to an extra.",
+    "if args.offload:\n    from fairscale.experimental.nn import OffloadModel",
+)
+FUSED_ADAM_ABSENT = Kind(
+    "FS108",
+    "fused-adam-absent",
+    Severity.NOTE,
+    "fairscale has its fused Adam only if it was built with BUILD_CUDA_EXTENSIONS=1, which no script or document of "
+    "this project does. So this guarded import has always failed. fs_compat lacks it too, and the same fallback runs.",
+    "Nothing, unless you did build it: then training now takes the fallback. To keep it, put the import back with "
+    "`# fs-migrate: ignore`.",
+    "try:\n    from fairscale.optim import Adam\nexcept ImportError:\n    from torch.optim import Adam",
+    "try:\n    from fs_compat.optim import Adam\nexcept ImportError:\n    from torch.optim import Adam",
+)

@@ -1,5 +1,9 @@
 """A stand-in for a process group."""
 
+from fs_compat.nn._exports import lazy_exports
+
+__getattr__, __dir__ = lazy_exports(__name__)
+
 
 class DummyProcessGroup:
     """Knows its rank and size, and cannot communicate."""

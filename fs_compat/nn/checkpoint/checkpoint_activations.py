@@ -11,8 +11,9 @@ import torch
 import torch.utils.checkpoint
 from torch import nn
 
-from fs_compat._messages import refuse_name, warn_once
+from fs_compat._messages import warn_once
 from fs_compat._torch.recomputation import COMPILER_UPDATES_STATISTICS_ONCE, in_backward
+from fs_compat.nn._exports import lazy_exports
 from fs_compat.nn.checkpoint import _differences
 from fs_compat.nn.checkpoint._call import Call
 from fs_compat.nn.checkpoint._environment import autocast, get_rng_state, is_autocast_enabled, set_rng_state
@@ -41,7 +42,6 @@ __all__ = [
     "is_recomputing",
     "set_rng_state",
 ]
-__getattr__ = functools.partial(refuse_name, __name__)
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -186,3 +186,6 @@ def _run_traced(module: nn.Module, forward: Callable[..., Any], args: tuple[Any,
             return forward(*args, **kwargs)
 
     return join_outputs(torch.utils.checkpoint.checkpoint(run, args, kwargs, use_reentrant=False), ())
+
+
+__getattr__, __dir__ = lazy_exports(__name__, __all__)

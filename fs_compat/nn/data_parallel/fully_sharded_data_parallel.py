@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import nn
 
 from fs_compat._engines.runner import TrainingState
-from fs_compat._messages import refuse_name
 from fs_compat._shards.bundle import Bundle, slots_in
 from fs_compat._shards.merge import merge_weights
 from fs_compat._tables.options import BY_NAME
@@ -20,6 +19,7 @@ from fs_compat._torch.recomputation import BatchNorm
 from fs_compat.fair_dev.testing.testing import DummyProcessGroup
 from fs_compat.internal.parallel import ProcessGroupName
 from fs_compat.internal.params import calc_grad_norm
+from fs_compat.nn._exports import lazy_exports
 from fs_compat.nn.data_parallel import _optim_state, _options, _ownership, _running, _state
 from fs_compat.nn.data_parallel._helpers import alloc_storage_, cast_floats_to_right_precision, free_storage_, p_assert
 from fs_compat.nn.data_parallel._state import no_pre_load_state_dict_hook
@@ -306,5 +306,4 @@ def get_fsdp_instances(mod: nn.Module, skip_empty: bool = False) -> list[FullySh
     return [unit for unit in units if unit.non_shared_params() or not skip_empty]
 
 
-def __getattr__(name: str) -> Any:
-    refuse_name(__name__, name)
+__getattr__, __dir__ = lazy_exports(__name__, __all__)

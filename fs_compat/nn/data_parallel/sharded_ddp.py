@@ -13,6 +13,7 @@ from torch import nn
 from fs_compat._containers import take_tensors
 from fs_compat._messages import warn_once
 from fs_compat._torch.gradient_hooks import broadcast_together
+from fs_compat.nn._exports import lazy_exports
 from fs_compat.nn.checkpoint._passes import recorded_calls
 from fs_compat.nn.data_parallel._owner_reduction import OwnerReduction, Settings
 
@@ -215,3 +216,6 @@ def _check_optimizers(optimizers: "list[OSS]", group: Any) -> None:
                 f"The optimizer is sharded over {optimizer.world_size} ranks, but process_group has {group.size()}."
                 " Give both the same group."
             )
+
+
+__getattr__, __dir__ = lazy_exports(__name__, __all__)

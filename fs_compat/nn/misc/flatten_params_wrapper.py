@@ -11,6 +11,7 @@ from torch import nn
 
 from fs_compat._shards.bundle import Bundle, slots_in
 from fs_compat._torch.modules import Wrapper, new_state_dict, own_parameters, with_module_versions
+from fs_compat.nn._exports import lazy_exports
 
 OUTER, INNER = "_fsdp_wrapped_module", "_fpw_module"
 _KEPT = ("_param_names", "_param_shapes", "_param_numels", "_is_sharded", "_orig_size")
@@ -210,3 +211,6 @@ class FlattenParamsWrapper(Wrapper):
                 vars(current).update(vars(bundle.parameter))
                 bundle.parameter = current
             bundle.refresh()
+
+
+__getattr__, __dir__ = lazy_exports(__name__)

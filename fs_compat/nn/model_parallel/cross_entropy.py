@@ -12,6 +12,7 @@ from fs_compat.nn.model_parallel.initialize import (
     get_model_parallel_rank,
     get_model_parallel_world_size,
 )
+from fs_compat.nn.model_parallel.utils import VocabUtility as VocabUtility
 
 
 def _over_ranks(values: torch.Tensor, operation: str) -> torch.Tensor:

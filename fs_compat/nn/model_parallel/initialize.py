@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ def initialize_model_parallel(
     model_parallel_backend: str | None = None,
     pipeline_backend: str | None = None,
     ddp_backend: str | None = None,
+    timeout: timedelta | None = None,
 ) -> None:
     """Create the groups; call it on every rank.
 
@@ -53,9 +55,12 @@ def initialize_model_parallel(
     logging.getLogger(__name__).info(message, *grid.shape)
 
     def group_along(axis: int, backend: str | None) -> tuple[Any, list[int]]:
+        options: dict[str, Any] = {"backend": backend}
+        if timeout is not None:  # An old torch takes no None for it.
+            options["timeout"] = timeout
         lines = grid.movedim(axis, -1).flatten(0, 1).tolist()
         # Every rank takes part in creating every group.
-        made = [(dist.new_group(at, backend=backend), at) for at in lines]
+        made = [(dist.new_group(at, **options), at) for at in lines]
         return next(each for each in made if dist.get_rank() in each[1])
 
     _DATA_PARALLEL_GROUP, _ = group_along(0, ddp_backend)

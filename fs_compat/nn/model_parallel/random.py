@@ -7,16 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
-from fs_compat._messages import refuse_name
+from fs_compat.nn._exports import lazy_exports
 from fs_compat.nn.model_parallel.initialize import get_model_parallel_rank
 
-__getattr__ = partial(refuse_name, __name__)
+__getattr__, __dir__ = lazy_exports(__name__)
 
 _MODEL_PARALLEL_RNG_TRACKER_NAME = "model-parallel-rng"
 _SEED_OFFSET = 2718  # With another, an old seed would give other masks.

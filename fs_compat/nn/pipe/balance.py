@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from fs_compat.nn._exports import lazy_exports
 from fs_compat.nn.pipe._batches import Batch, TensorOrTensors, Tensors
 from fs_compat.nn.pipe.pipe import Device
 
@@ -122,3 +123,6 @@ def _even_blocks(costs: Sequence[float], count: int) -> list[int]:
             edges[lightest + 1] += 1
         if abs(heaviest - lightest) == 1:
             heaviest = None
+
+
+__getattr__, __dir__ = lazy_exports(__name__)

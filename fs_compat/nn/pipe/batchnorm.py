@@ -8,6 +8,7 @@ from torch import nn
 
 from fs_compat._torch.recomputation import BatchNorm
 from fs_compat.nn import checkpoint as wrapper
+from fs_compat.nn._exports import lazy_exports
 from fs_compat.nn.pipe import _differences
 from fs_compat.nn.pipe.checkpoint import is_recomputing
 
@@ -82,3 +83,6 @@ class DeferredBatchNorm(BatchNorm):
         for name, child in module.named_children():
             converted.add_module(name, cls.convert_deferred_batch_norm(child, chunks))
         return cast(_Module, converted)
+
+
+__getattr__, __dir__ = lazy_exports(__name__)

@@ -4,6 +4,8 @@ import contextlib
 import contextvars
 from collections.abc import Iterator
 
+from fs_compat.nn._exports import lazy_exports
+
 __all__ = ["enable_checkpointing", "enable_recomputing", "is_checkpointing", "is_recomputing"]
 
 _checkpointing = contextvars.ContextVar("checkpointing", default=False)
@@ -37,3 +39,6 @@ def _raised(flag: contextvars.ContextVar[bool]) -> Iterator[None]:
         yield
     finally:
         flag.reset(token)
+
+
+__getattr__, __dir__ = lazy_exports(__name__)

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, cast
 import torch
 from torch import nn
 
+from fs_compat.nn._exports import lazy_exports
 from fs_compat.nn.pipe import _batches, _schedule
 from fs_compat.nn.pipe._batches import Batch, TensorOrTensors, Tensors
 from fs_compat.nn.pipe.batchnorm import DeferredBatchNorm
@@ -48,8 +49,8 @@ class Pipe(nn.Module):
         deferred_batch_norm: Let BatchNorm's running statistics move once a batch, and not once a micro-batch.
     """
 
-    balance: list[int]
-    devices: list[torch.device]
+    balance: list[int] = []  # noqa: RUF012  fairscale's class has these, and `__init__` replaces them.
+    devices: list[torch.device] = []  # noqa: RUF012
     chunks: int = 1
     checkpoint: str = "except_last"
 
@@ -182,3 +183,6 @@ def _refuse_skip_connections(module: nn.Sequential) -> None:
 
 def _refuse_to_move() -> NoReturn:
     raise TypeError(*MOVING_DENIED.args)  # One exception raised again and again would keep every caller's frame alive.
+
+
+__getattr__, __dir__ = lazy_exports(__name__)
