@@ -3,7 +3,7 @@
 import dataclasses
 
 from codemods.verify.result import Doubt
-from codemods.verify.runs import Run
+from codemods.verify.runs import ORIGINAL, Run
 
 NO_ISOLATION = (
     "This system offers no isolation (a mount namespace, or Landlock of Linux 6.2), so compiled code and other "
@@ -43,9 +43,10 @@ def with_evidence(doubts: list[Doubt], original: Run) -> list[Doubt]:
     return found
 
 
-def fairscale_faults(original: Run) -> list[str]:
+def fairscale_faults(run: Run) -> list[str]:
+    """Those that the original met, or that fs_compat warned of in the rewrite."""
     places: dict[str, str] = {}
-    for event in original.journal.events("fairscale_fault"):
+    for event in run.journal.events("fairscale_fault" if run.side == ORIGINAL else "runtime_warning"):
         places.setdefault(event["text"], event["place"])
     return [f"{place}: {text}".removeprefix(": ") for text, place in places.items()]
 

@@ -75,13 +75,15 @@ class _Verification:
                     result = self._with_cause(result, original, rewrite)
                 if self._new.device == "cuda":
                     result.costs = (original.cost(), rewrite.cost())
+            if not result.verdict.passes:
+                result.fairscale_faults = notes.fairscale_faults(rewrite)
             result.doubts = notes.with_evidence(self._versions.doubts, original)
             self._notes += notes.on_imports(rewrite) + notes.on_writes(rewrite)
         if self._new.isolation == "none":
             self._notes.append(notes.NO_ISOLATION)
         result.notes = list(dict.fromkeys([*notes.on_writes(original), *self._notes]))
         if not result.verdict.passes:
-            result.fairscale_faults = notes.fairscale_faults(original)
+            result.fairscale_faults = notes.fairscale_faults(original) or result.fairscale_faults
         return result
 
     def _check_environments(self) -> None:

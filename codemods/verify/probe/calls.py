@@ -73,10 +73,10 @@ class Calls:
     def _checkpoint(self, checkpoint: Function, /, *args: Any, **kwargs: Any) -> Any:
         """A reentrant checkpoint, whoever wrote it, turns gradients off for what is a part of training."""
         if torch.is_grad_enabled():
-            return self._nested(checkpoint, *args, **kwargs)
+            return self.nested(checkpoint, *args, **kwargs)
         return checkpoint(*args, **kwargs)
 
-    def _nested(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def nested(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         self._nesting.depth += 1
         try:
             return function(*args, **kwargs)
@@ -93,10 +93,10 @@ class Calls:
             return call(module, *args, **kwargs)
         step, with_gradients = self._records.steps, torch.is_grad_enabled()
         if (with_gradients and step) or not self._count(step, with_gradients):
-            return self._nested(call, module, *args, **kwargs)
+            return self.nested(call, module, *args, **kwargs)
         self._dtypes.clear()
         start = self._records.clock()
-        output = self._nested(call, module, *args, **kwargs)
+        output = self.nested(call, module, *args, **kwargs)
         seconds = self._records.clock() - start
         self._note_dtype(output)
         with self._records.recording():

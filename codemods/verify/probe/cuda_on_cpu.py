@@ -47,7 +47,7 @@ def to_cpu(device: Any) -> Any:
     return "cpu" if isinstance(device, str) else _CPU
 
 
-def install(project: str, gpus: int, through_library: bool = False) -> None:
+def install(project: str, gpus: int, through_library: bool = False) -> Generators:
     """Patch this process for good."""
     generators = Generators()
     generators.install(gpus)
@@ -60,6 +60,7 @@ def install(project: str, gpus: int, through_library: bool = False) -> None:
     else:
         old_torch.map_autocast()
     _answer_questions(functools.partial(_hears_of_gpus, project + os.sep, through_library), gpus, generators)
+    return generators
 
 
 def map_fsdp_options(module_name: str) -> None:

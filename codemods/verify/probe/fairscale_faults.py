@@ -20,6 +20,16 @@ from .patching import Function, around
 from .protocol import Job
 
 
+def watch_warnings(job: Job, journal: Journal) -> None:
+    """fs_compat knows where it is right and fairscale was not. `watch` serves a rewrite that does not use it."""
+
+    @around(sys.modules["fs_compat._messages"], "warn_once")
+    def warn(warn_once: Function, message: str) -> None:
+        if "will differ" in message:
+            journal.write_once("runtime_warning", text=message, place=project_place(job, sys._getframe()))
+        warn_once(message)
+
+
 def watch(job: Job, journal: Journal) -> None:
     def report(text: str, of_precision: bool = False) -> None:
         place = project_place(job, sys._getframe())

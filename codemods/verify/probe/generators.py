@@ -29,6 +29,7 @@ class Generators:
     def __init__(self) -> None:
         self.uses_gpu = False
         self.is_default_device = False
+        self.are_joined = False  # Then everything draws from the CPU's.
         self._gpu = torch.Generator()
 
     def install(self, gpus: int) -> None:
@@ -63,7 +64,7 @@ class Generators:
             on_host = not self.is_default_device and self._are_on_host([args, kwargs])
         else:
             on_host = isinstance(device, str) and device == "cpu"  # A torch.device may be `tensor.device`.
-        if self.uses_gpu and not on_host and _DRAWS.search(name):
+        if self.uses_gpu and not self.are_joined and not on_host and _DRAWS.search(name):
             with self._drawing_on_gpu():
                 return function(*args, **kwargs)
         result = function(*args, **kwargs)
