@@ -1,6 +1,7 @@
 """Imports flow one way."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -65,6 +66,39 @@ def test_every_import_is_allowed(package):
             and not any(within(imported, allowed) for allowed in [row, *ALLOWED[row]])
         ]
     assert wrong == []
+
+
+def import_graph(package):
+    """For each module, those of the package that it imports anywhere: in functions and for type checking too."""
+    paths = {}
+    for path in (ROOT / package).rglob("*.py"):
+        paths[".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")] = path
+    graph = {module: set() for module in paths}
+    for module, path in paths.items():
+        for imported in imports_of(path):
+            home = imported if imported in paths else imported.rpartition(".")[0]
+            if home in paths and home != module:
+                graph[module].add(home)
+    return graph
+
+
+def cycle_in(graph):
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return " imports ".join(reversed(error.args[1]))
+    return None
+
+
+@pytest.mark.parametrize("package", ["fs_compat", "codemods"])
+def test_no_modules_import_each_other(package):
+    assert cycle_in(import_graph(package)) is None
+
+
+def test_a_planted_cycle_is_found():
+    graph = import_graph("fs_compat")
+    graph["fs_compat._engines.runner"].add("fs_compat._engines.tree")
+    assert "fs_compat._engines.runner imports fs_compat._engines.tree" in cycle_in(graph)
 
 
 @pytest.mark.parametrize("module", ["fs_compat", "fs_compat._tables.options", "codemods.cli", "codemods.migrate"])

@@ -38,15 +38,22 @@ def offloaded_gradients_add_up() -> None:
 
 
 def check_before_backward(shards: Sequence[torch.Tensor], settings: Settings) -> None:
-    if settings.world_size == 1 and settings.divisor != 1 and settings.compute_dtype is None:
-        _warn(
-            "On one rank fairscale applied its gradient divide factors once more at every step; fs_compat does so once."
-        )
-    if settings.world_size == 1 and settings.compute_dtype is not None and settings.reduce_dtype != torch.float32:
-        _warn("On one rank fairscale left the gradients of mixed precision in half precision; fs_compat widens them.")
+    if settings.world_size == 1:
+        _check_one_rank(settings)
+        return
     for shard in shards:
-        if settings.world_size > 1 and shard.grad is not None and not shard.requires_grad:
+        if not shard.requires_grad and shard.grad is not None:
             _warn(
                 "A frozen unit still has a gradient from before. fairscale hid it from zero_grad() "
                 "and added it to the next one; fs_compat leaves it in `.grad`."
             )
+
+
+def _check_one_rank(settings: Settings) -> None:
+    is_mixed_precision = settings.compute_dtype is not None
+    if not is_mixed_precision and settings.divisor != 1:
+        _warn(
+            "On one rank fairscale applied its gradient divide factors once more at every step; fs_compat does so once."
+        )
+    if is_mixed_precision and settings.reduce_dtype != torch.float32:
+        _warn("On one rank fairscale left the gradients of mixed precision in half precision; fs_compat widens them.")

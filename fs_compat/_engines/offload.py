@@ -5,15 +5,24 @@ never sees the earlier gradient, which is added on the host when the pass is ove
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 
+class _Earlier(NamedTuple):
+    gradient: torch.Tensor
+    is_zero: bool
+
+
 class EarlierGradients:
+    """The gradients that a unit's shards had before the present backward pass."""
+
     def __init__(self, shards: Sequence[nn.Parameter], device: torch.device) -> None:
-        self._shards, self._device = shards, device
-        self._aside: dict[nn.Parameter, tuple[torch.Tensor, bool]] = {}  # Each gradient, and whether it is all zeros.
+        self._shards = shards
+        self._device = device
+        self._aside: dict[nn.Parameter, _Earlier] = {}
 
     def set_aside(self) -> None:
         """A whole gradient from no_sync() is on the GPU, and stays for autograd to add to."""
@@ -23,7 +32,9 @@ class EarlierGradients:
                 self._aside.pop(shard, None)  # zero_grad() came after a pass under no_sync().
             elif gradient.is_cpu:
                 is_zero = not gradient.any()
-                self._aside[shard] = gradient if is_zero else gradient.clone(), is_zero  # FSDP1 reuses its memory.
+                if not is_zero:
+                    gradient = gradient.clone()  # FSDP1 reuses its memory.
+                self._aside[shard] = _Earlier(gradient, is_zero)
                 shard.grad = None
 
     def add_back(self) -> bool:
@@ -34,7 +45,7 @@ class EarlierGradients:
         for shard, (earlier, is_zero) in list(self._aside.items()):
             if shard.grad is None:
                 shard.grad = earlier
-            elif not shard.grad.is_cpu:
+            elif not shard.grad.is_cpu:  # From no_sync(). The earlier one waits until this is reduced.
                 continue
             elif not is_zero:
                 shard.grad.add_(earlier)

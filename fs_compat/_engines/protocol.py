@@ -5,22 +5,23 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 # Runs the user's module, and returns the outputs at which its backward starts.
 Body = Callable[[], tuple[torch.Tensor, ...]]
 # See [Note: torch's root].
-Root = Callable[[Body], Any]
+Root = Callable[[Body], object]
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
     engine: str
-    group: Any
+    group: dist.ProcessGroup | None  # None on one rank.
     world_size: int
     device: torch.device
     flat: bool
-    reshard: bool
+    reshard_after_forward: bool
     offload: bool  # False when the device is the CPU.
     compute_dtype: torch.dtype | None  # None for the parameters' own.
     reduce_dtype: torch.dtype | None
@@ -36,7 +37,7 @@ class Settings:
 class Engine(Protocol):
     """Built from a unit's bundles and its `Settings`.
 
-    During a forward or a backward, each parameter's `.data` is the gathered tensor. In between it is the shard.
+    During a forward or a backward, each parameter's `.data` is the unsharded tensor. In between it is the shard.
     """
 
     @staticmethod
@@ -44,7 +45,7 @@ class Engine(Protocol):
         """Put these engines, which are of this class and on one device, under a root. Called once for each engine."""
 
     def forward(self, body: Body) -> None:
-        """Gather, call `body`, and free if the settings say so."""
+        """Unshard, call `body`, and reshard if the settings say so."""
 
     def set_sync(self, sync: bool) -> None:
         """Say whether backward passes reduce gradients, or keep them whole."""
@@ -53,13 +54,13 @@ class Engine(Protocol):
         """An output's gradient is ready. May be repeated."""
 
     def end_backward(self) -> None:
-        """The backward of one call is over: reduce and free. May be repeated."""
+        """The backward of one call is over: reduce and reshard. May be repeated."""
 
     def finish(self) -> None:
         """The whole pass, with torch's own last step, is over: leave the gradients on the shards."""
 
-    def free(self) -> None:
-        """Drop the gathered tensors."""
+    def reshard(self) -> None:
+        """Free the unsharded tensors."""
 
     def stop(self) -> None:
         """Leave the shards as they were found."""

@@ -1,4 +1,4 @@
-"""Let the user's own parameter show the gathered weight while its unit runs, as fairscale and FSDP1 do.
+"""Let the user's own parameter show the unsharded weight while its unit runs, as fairscale and FSDP1 do.
 
 Hooks and attributes on the parameter, and references to it that the module keeps, then work as they did.
 """
@@ -6,36 +6,46 @@ Hooks and attributes on the parameter, and references to it that the module keep
 import torch
 from torch import nn
 
-# By parameter, since a unit may share one with a unit that it calls.
-_showing: dict[int, list["Swap"]] = {}
+# For each parameter, a stack of what it shows. A unit may share a parameter with a unit that it calls.
+_showing: dict[int, dict["Swap", torch.Tensor]] = {}
 
 
 class Swap:
-    def __init__(self, parameter: nn.Parameter) -> None:
+    """Switches a parameter's `.data` between its shard and an unsharded tensor."""
+
+    def __init__(self, parameter: nn.Parameter, unsharded: torch.Tensor | None = None) -> None:
         self.parameter = parameter
-        self.local = parameter.data
-        self.whole: torch.Tensor | None = None
-        self._shown = False
+        self.shard = parameter.data
+        self.unsharded = unsharded
+        self._is_shown = False
 
-    def show(self) -> None:
-        if self.whole is not None and not self._shown:
-            self._shown = True
-            _showing.setdefault(id(self.parameter), []).append(self)
-            self.parameter.data = self.whole
+    def show_unsharded(self) -> None:
+        if self.unsharded is None or self._is_shown:
+            return
+        self._is_shown = True
+        _showing.setdefault(id(self.parameter), {})[self] = self.unsharded
+        self.parameter.data = self.unsharded
 
-    def hide(self) -> None:
-        if self._shown:
-            self._shown = False
-            others = _showing[id(self.parameter)]
-            others.remove(self)
-            if not others:
-                del _showing[id(self.parameter)]
-            self.parameter.data = others[-1].whole if others else self.local  # type: ignore[assignment]
+    def show_shard(self) -> None:
+        """If another unit is still using the parameter, it shows that unit's tensor instead."""
+        if not self._is_shown:
+            return
+        self._is_shown = False
+        stack = _showing[id(self.parameter)]
+        del stack[self]
+        if stack:
+            self.parameter.data = next(reversed(stack.values()))
+        else:
+            del _showing[id(self.parameter)]
+            self.parameter.data = self.shard
 
     def take_gradient(self) -> torch.Tensor | None:
-        gradient, self.parameter.grad = self.parameter.grad, None
+        gradient = self.parameter.grad
+        self.parameter.grad = None
         return gradient
 
     def add_gradient(self, gradient: torch.Tensor) -> None:
-        present = self.parameter.grad
-        self.parameter.grad = gradient if present is None else present.add_(gradient)
+        if self.parameter.grad is None:
+            self.parameter.grad = gradient
+        else:
+            self.parameter.grad.add_(gradient)

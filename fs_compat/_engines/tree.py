@@ -9,137 +9,159 @@ That order holds only among the nodes of one device, since each device has a thr
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch.autograd.graph import Node
+from torch.utils.hooks import unserializable_hook
 
-from fs_compat._engines import differences
-from fs_compat._engines.protocol import Body, Engine, Root, Settings
+from fs_compat._engines.protocol import Engine, Root, Settings
 from fs_compat._engines.runner import Call, Runner
 from fs_compat._shards.bundle import Bundle
 from fs_compat._torch.autograd import NO_PASS, after_this_pass, current_node, current_pass, devices_of
-
-
-def _forward_under(roots: Sequence[Root], engine: Engine, body: Body) -> tuple[torch.Tensor, ...]:
-    """See [Note: torch's root]. The roots have no backward, so they are shown no outputs."""
-    if roots:
-        roots[0](functools.partial(_forward_under, roots[1:], engine, body))
-    else:
-        engine.forward(body)
-    return ()
 
 
 class Tree:
     """The runners under one root. The first is the root's."""
 
     def __init__(self, units: Sequence[tuple[Sequence[Bundle], Settings]]) -> None:
-        self.runners = [Runner(self, *unit) for unit in units]
-        self._depth = 0  # of forward calls
+        self.runners = [Runner(bundles, settings, self._end_backward) for bundles, settings in units]
         self.stopped = False
-        self.pending: weakref.WeakSet[Call] = weakref.WeakSet()  # Calls whose backward may yet come.
-        self.touched: dict[Runner, None] = {}  # by the present backward pass
+        self._roots = _roots_for(self.runners)
+        self._forward_depth = 0
+        self._awaited_calls: weakref.WeakSet[Call] = weakref.WeakSet()  # Their backward may yet come.
+        # The outermost backward pass, then those that reentrant checkpoints have started inside it.
         self._passes: list[int] = []
-        self._open: dict[Call, list[Node]] = {}  # Calls whose backward is under way, and the nodes where it began.
-        alike: dict[tuple[type[Engine], torch.device], list[Engine]] = {}
-        for runner in self.runners:
-            alike.setdefault((type(runner.engine), runner.settings.device), []).append(runner.engine)
-        self._roots = [kind.root_of(engines) for (kind, _), engines in alike.items()]
+        self._runners_in_pass: dict[Runner, None] = {}  # An ordered set, so that all ranks reduce in one order.
+        self._open_calls: dict[Call, list[Node]] = {}  # Their backward is under way, and began at these nodes.
 
     @property
     def is_running(self) -> bool:
-        return self._depth > 0 or (bool(self._passes) and current_pass() != NO_PASS)
+        if self._forward_depth > 0:
+            return True
+        return bool(self._passes) and current_pass() != NO_PASS
 
     @property
     def was_interrupted(self) -> bool:
         """Whether an error ended a backward pass."""
         return bool(self._passes) and not self.is_running
 
-    def forward(self, engine: Engine, body: Body) -> None:
-        roots = [] if self.is_running else self._roots
-        self._depth += 1
-        try:
-            _forward_under(roots, engine, body)
-        finally:
-            self._depth -= 1
+    @property
+    def awaits_backward(self) -> bool:
+        return bool(self._awaited_calls)
 
-    def begin_backward(self, call: Call) -> None:
+    def forward(self, runner: Runner, function: Callable[[], object]) -> object:
+        """Call `function` while the runner's unit is unsharded."""
+        if torch.is_inference_mode_enabled():  # The engine's buffers must be fit for training afterwards.
+            with torch.inference_mode(False), torch.no_grad():
+                return self.forward(runner, torch.inference_mode()(function))
+        call = Call(runner)
+        roots = [] if self.is_running else self._roots  # See [Note: torch's root].
+        self._forward_depth += 1
+        try:
+            runner.forward(roots, functools.partial(self._run_and_hook, call, function))
+        finally:
+            self._forward_depth -= 1
+        return call.take_result()
+
+    def _run_and_hook(self, call: Call, function: Callable[[], object]) -> tuple[torch.Tensor, ...]:
+        """Hooks run in the order of their registration, so these come before those that the engine adds."""
+        starts = call.run(function)
+        if starts:
+            self._awaited_calls.add(call)
+            # The mark keeps torch.save from warning about a hook on an output.
+            hook = unserializable_hook(functools.partial(self._begin_backward, call))
+            for tensor in starts:
+                tensor.register_hook(hook)
+        return starts
+
+    def _begin_backward(self, call: Call, gradient: torch.Tensor) -> None:
         if self.stopped:
             raise RuntimeError(
                 "This backward belongs to a forward from before the FSDP model was moved, cast or reconfigured. "
                 "Run the forward again."
             )
-        backward_pass = call.backward_pass = current_pass()
-        if backward_pass not in self._passes:
-            self._passes.append(backward_pass)
-            callback = functools.partial(self._end_pass, backward_pass)
-            after_this_pass(callback)
-            weakref.finalize(callback, self._stop_if_unfinished, backward_pass)
+        call.backward_pass = current_pass()
+        if call.backward_pass not in self._passes:
+            self._begin_pass(call.backward_pass)
+
+        # See [Note: when a call's backward is over].
         node = current_node()
-        for other in list(self._open):
-            if other.start > call.end and other.backward_pass == backward_pass and self._ran_before(other, node):
-                self.end_backward(other)
-        self._open.setdefault(call, []).append(node)
-        self.pending.discard(call)
-        if call.runner not in self.touched:
-            differences.check_before_backward(call.runner.shards, call.runner.settings)
-            self._touch(call.runner)
+        for other in list(self._open_calls):
+            is_later = other.start > call.end
+            if is_later and other.backward_pass == call.backward_pass and self._is_on_one_device(other, node):
+                self._end_backward(other)
+
+        self._open_calls.setdefault(call, []).append(node)
+        self._awaited_calls.discard(call)
+        self._runners_in_pass[call.runner] = None
         call.runner.begin_backward(call)
 
-    def _ran_before(self, later: Call, node: Node) -> bool:
-        """Whether autograd has finished a later call, now that it is at `node`.
-
-        See [Note: when a call's backward is over].
-        """
-        if later.runner.settings.device.type == "cpu":
+    def _is_on_one_device(self, call: Call, node: Node) -> bool:
+        """Whether one thread of autograd runs both `node` and the whole backward of the call."""
+        if call.runner.settings.device.type == "cpu":
             return True
-        if not self._open[later]:  # Already seen to use several devices.
+        first_nodes = self._open_calls[call]
+        if not first_nodes:
             return False
-        on_one_device = len(devices_of([node, *self._open[later]], later.node_numbers)) == 1
-        if not on_one_device:
-            self._open[later].clear()
-        return on_one_device
+        if len(devices_of([node, *first_nodes], call.node_numbers)) == 1:
+            return True
+        first_nodes.clear()  # Spares the next walk over the call's graph.
+        return False
 
-    def _touch(self, runner: Runner) -> None:
-        self.touched[runner] = None
-        runner.begin_pass()
-
-    def end_backward(self, call: Call) -> None:
-        del self._open[call]
+    def _end_backward(self, call: Call) -> None:
+        del self._open_calls[call]
         call.runner.end_backward()
 
+    def _begin_pass(self, backward_pass: int) -> None:
+        self._passes.append(backward_pass)
+        callback = functools.partial(self._end_pass, backward_pass)
+        after_this_pass(callback)
+        # autograd drops the callbacks of a pass that raises, and gives no other sign.
+        weakref.finalize(callback, self._stop_if_unfinished, backward_pass)
+
     def _end_pass(self, backward_pass: int) -> None:
-        for call in sorted((c for c in self._open if c.backward_pass == backward_pass), key=lambda c: -c.start):
-            self.end_backward(call)
+        newest_first = sorted(self._open_calls, key=lambda call: call.start, reverse=True)
+        for call in newest_first:
+            if call.backward_pass == backward_pass:
+                self._end_backward(call)
         if backward_pass != self._passes[0]:
             return
         for runner in self.runners:
-            # A unit that this pass skipped may hold a gradient from no_sync(), or be handed a stale offloaded one.
-            needs_a_turn = runner.settings.world_size > 1 and (runner.holds_unreduced or runner.settings.offload)
-            if needs_a_turn and runner.sync and runner not in self.touched:
-                self._touch(runner)
-                runner.engine.begin_backward()
-        for runner in self.touched:
+            if runner.must_join_pass():
+                self._runners_in_pass[runner] = None
+                runner.join_pass()
+        # A gradient may have arrived after its call was ended.
+        for runner in self._runners_in_pass:
             runner.engine.end_backward()
-        after_this_pass(self._finish)  # Queued now, it comes after torch's own last step.
+        after_this_pass(self._finish_pass)  # Queued now, it comes after torch's own last step.
 
-    def _finish(self) -> None:
-        for runner in self.touched:
+    def _finish_pass(self) -> None:
+        for runner in self._runners_in_pass:
             runner.finish_pass()
         for runner in self.runners:
-            if runner.sync:
-                runner.free()  # The optimizer is about to change the shards.
-        self.touched.clear()
+            if runner.syncs:
+                runner.reshard()  # The optimizer is about to change the shards.
+        self._runners_in_pass.clear()
         self._passes.clear()
 
     def _stop_if_unfinished(self, backward_pass: int) -> None:
-        """autograd drops the callbacks of a pass that raises. The next forward then starts afresh."""
-        if self._passes[:1] == [backward_pass]:
+        """The next forward then starts afresh."""
+        if self._passes and self._passes[0] == backward_pass:
             self.stop()
 
     def stop(self) -> None:
-        if not self.stopped:
-            self.stopped = True
-            self._open.clear()  # Its nodes hold the calls, in a cycle that the collector cannot see.
-            for runner in self.runners:
-                runner.stop()
+        if self.stopped:
+            return
+        self.stopped = True
+        self._open_calls.clear()  # Its nodes hold the calls, in a cycle that the collector cannot see.
+        for runner in self.runners:
+            runner.stop()
+
+
+def _roots_for(runners: Sequence[Runner]) -> list[Root]:
+    """One for each kind of engine on each device."""
+    alike: dict[tuple[type[Engine], torch.device], list[Engine]] = {}
+    for runner in runners:
+        alike.setdefault((type(runner.engine), runner.settings.device), []).append(runner.engine)
+    return [kind.root_of(engines) for (kind, _), engines in alike.items()]

@@ -15,7 +15,10 @@ def set_engine(name: str) -> None:
 
 
 def chosen_engine() -> str:
-    return _chosen or _checked(os.environ.get(VARIABLE, "").strip() or ENGINES[0], f"{VARIABLE} is")
+    if _chosen is not None:
+        return _chosen
+    from_environment = os.environ.get(VARIABLE, "").strip()
+    return _checked(from_environment or ENGINES[0], f"{VARIABLE} is")
 
 
 def _checked(name: str, source: str) -> str:

@@ -12,7 +12,9 @@ next_node_number: Callable[[], int] = private("torch", "_C._autograd._get_sequen
 # Reentrant checkpointing starts a backward pass within another. Outside any, this is NO_PASS.
 current_pass: Callable[[], int] = private("torch", "_C._current_graph_task_id")
 NO_PASS = -1
+# Inside a tensor's hook, the node that is about to get the gradient.
 current_node: Callable[[], Node] = private("torch", "_C._current_autograd_node")
+# Callbacks run in the order in which they were queued, and may queue others.
 after_this_pass: Callable[[Callable[[], None]], None] = private(
     "torch.autograd", "Variable._execution_engine.queue_callback"
 )
@@ -24,7 +26,10 @@ def hook_point(tensor: torch.Tensor, numbers: range) -> torch.Tensor | None:
     A view loses its hooks when it is changed in place, so its base is preferred.
     """
     for candidate in (tensor._base, tensor):
-        if candidate is not None and (node := candidate.grad_fn) is not None and node._sequence_nr() in numbers:
+        if candidate is None:
+            continue
+        node = candidate.grad_fn
+        if node is not None and node._sequence_nr() in numbers:
             return candidate
     return None
 
@@ -36,7 +41,8 @@ def devices_of(starts: Iterable[Node], numbers: range) -> set[torch.device]:
     waiting = list(seen)
     while waiting:
         node = waiting.pop()
-        devices.update(gradient.device for gradient in node._input_metadata)
+        for gradient in node._input_metadata:  # A node runs on the thread of its incoming gradients' device.
+            devices.add(gradient.device)
         for following, _ in node.next_functions:
             if following is not None and following not in seen and following._sequence_nr() in numbers:
                 seen.add(following)

@@ -7,13 +7,16 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+# If a wrapper took these from its child, a copy or a pickle of it would be one of the child alone.
+_COPYING_METHODS = ("__deepcopy__", "__getnewargs__", "__getnewargs_ex__")
+
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The module's live table. Writing to it skips the checks and hooks of `setattr`."""
     return module._parameters
 
 
-def own_buffers(module: nn.Module) -> dict[str, Any]:
+def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
     return module._buffers
 
 
@@ -26,24 +29,19 @@ class Wrapper(nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            inner = vars(self).get("_modules", {}).get(self._inner_name)
-            if inner is None or name in ("__deepcopy__", "__getnewargs__", "__getnewargs_ex__"):
+            # There is no child yet while the wrapper is being built or unpickled.
+            if name in _COPYING_METHODS or not _has_registered(self, self._inner_name):
                 raise
-        return getattr(inner, name)
+        return getattr(super().__getattr__(self._inner_name), name)
 
     def __getitem__(self, key: Any) -> Any:
         return getattr(self, self._inner_name)[key]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__()  # type: ignore[no-untyped-call,no-any-return]
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-
     def _before_conversion(self) -> None:
         """`.to()`, `.half()` or the like is about to change the tensors."""
 
-    def _after_conversion(self) -> None: ...
+    def _after_conversion(self) -> None:
+        """It has changed them, or has failed half way."""
 
     def _before_load(self, state: dict[str, Any], prefix: str) -> None:
         """`state` is torch's own copy, and its keys under `prefix` are about to be loaded."""
@@ -59,17 +57,32 @@ class Wrapper(nn.Module):
         self._before_load(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    def _address_to_inner(self, state: dict[str, Any], prefix: str) -> None:
-        """Rename the keys that are not this wrapper's own, so that torch hands them to the child."""
-        own = {*self._parameters, *self._buffers, *self._modules}
-        if type(self).set_extra_state is not nn.Module.set_extra_state:
-            own.add("_extra_state")
-        for key in [key for key in state if key.startswith(prefix)]:
-            if (rest := key.removeprefix(prefix)).partition(".")[0] not in own:
-                state[f"{prefix}{self._inner_name}.{rest}"] = state.pop(key)
+
+def address_to_inner(wrapper: Wrapper, state: dict[str, Any], prefix: str) -> None:
+    """Rename the keys that are not the wrapper's own, so that torch hands them to the child."""
+    has_extra_state = type(wrapper).set_extra_state is not nn.Module.set_extra_state
+    for key in list(state):
+        if not key.startswith(prefix):
+            continue
+        path = key.removeprefix(prefix)
+        name = path.partition(".")[0]
+        is_own = _has_registered(wrapper, name) or (has_extra_state and name == "_extra_state")
+        if not is_own:
+            state[f"{prefix}{wrapper._inner_name}.{path}"] = state.pop(key)
+
+
+def _has_registered(module: nn.Module, name: str) -> bool:
+    """Whether the module itself has a parameter, a buffer or a child of this name."""
+    try:
+        nn.Module.__getattr__(module, name)  # It looks at just those three.
+    except AttributeError:
+        return False
+    return True
 
 
 class _Versions(dict[str, Any]):
+    """torch asks a state dict's `_metadata` for each module's version with `get(path)`."""
+
     def __init__(self, versions: Mapping[str, Any], clean: Callable[[str], str]) -> None:
         super().__init__({clean(path): version for path, version in versions.items()})
         self._clean = clean
@@ -80,7 +93,8 @@ class _Versions(dict[str, Any]):
 
 def with_module_versions(state: Mapping[str, Any], clean: Callable[[str], str]) -> Mapping[str, Any]:
     """Let each module find the version that it saved, though wrappers have changed its path."""
-    if (versions := getattr(state, "_metadata", None)) is None:
+    versions = getattr(state, "_metadata", None)
+    if versions is None:
         return state
     twin: Any = collections.OrderedDict(state)
     twin._metadata = _Versions(versions, clean)
@@ -88,6 +102,7 @@ def with_module_versions(state: Mapping[str, Any], clean: Callable[[str], str]) 
 
 
 def new_state_dict() -> dict[str, Any]:
+    """What `nn.Module.state_dict` starts from. Modules record their versions only if it has `_metadata`."""
     state: Any = collections.OrderedDict()
     state._metadata = collections.OrderedDict()
     return state  # type: ignore[no-any-return]
@@ -96,14 +111,12 @@ def new_state_dict() -> dict[str, Any]:
 class AbsentWeight(torch.Tensor):
     """Has a weight's shape, dtype and device but no data. Any use says why."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
     @staticmethod
     def __new__(cls, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> "AbsentWeight":
         return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, *args: object, **kwargs: object) -> NoReturn:
         raise RuntimeError(
             "This weight is sharded, and exists only while the FSDP unit that owns it runs. "
             "Call the unit itself, or use the weight inside `with model.summon_full_params():`."
@@ -112,8 +125,8 @@ class AbsentWeight(torch.Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<sharded weight of shape {tuple(self.shape)}>"
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[object, ...]]:
         return AbsentWeight, (self.shape, self.dtype, self.device)
 
-    def __deepcopy__(self, memo: Any) -> "AbsentWeight":
+    def __deepcopy__(self, memo: object) -> "AbsentWeight":
         return self

@@ -18,7 +18,8 @@ class UnsupportedTorchError(RuntimeError):
 
 
 def require_release(release: str = RELEASE) -> None:
-    if tuple(map(int, re.findall(r"\d+", release)[:2])) < OLDEST:
+    major_and_minor = tuple(map(int, re.findall(r"\d+", release)[:2]))
+    if major_and_minor < OLDEST:
         raise UnsupportedTorchError(f"fs_compat cannot do this on torch {release}, which is too old. {_CURE}")
 
 

@@ -1,63 +1,59 @@
-"""Show one unit's whole parameters, in full precision, outside a forward."""
+"""Show one unit's whole parameters, in full precision, outside a forward. No engine takes part."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from fs_compat._engines.runner import TrainingState
 from fs_compat._messages import warn_once
 from fs_compat._shards.bundle import Bundle, shard_of
 from fs_compat._torch.modules import own_parameters
-from fs_compat.nn.data_parallel import _options, _running
-from fs_compat.nn.misc.flatten_params_wrapper import clean_path
+from fs_compat.nn.data_parallel._options import Options
+from fs_compat.nn.data_parallel._process_groups import live_group
+from fs_compat.nn.misc.flatten_params_wrapper import FlattenParamsWrapper, clean_path
 
-if TYPE_CHECKING:
-    from fs_compat.nn.data_parallel._unit import Unit
-
-_shown: set[int] = set()  # Two units may share a parameter.
+_shown: set[int] = set()  # The ids of the parameters that are whole now. Two units may share one.
 
 
-def gather(unit: "Unit", shards: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+class _Unsharded(NamedTuple):
+    bundle: Bundle
+    shard: torch.Tensor
+    whole: torch.Tensor  # The shard itself, if that is whole and in the right place.
+
+
+def all_gather(unit: Options, shards: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Join every rank's 1-D `shards`, padding included, in one collective."""
     if not shards or shards[0].is_meta:
         return [shard.new_empty(shard.numel() * unit.world_size) for shard in shards]
-    mine = (shards[0] if len(shards) == 1 else torch.cat(list(shards))).to(unit.compute_device)
-    rows = mine.new_empty(unit.world_size, mine.numel())
-    dist.all_gather(list(rows), mine, group=_options.live_group(unit))
-    return [columns.reshape(-1) for columns in rows.split([shard.numel() for shard in shards], dim=1)]
+    row = shards[0] if len(shards) == 1 else torch.cat(list(shards))  # `cat` would copy a single one.
+    row = row.to(unit.compute_device)
+    rows = row.new_empty(unit.world_size, row.numel())
+    dist.all_gather(list(rows), row, group=live_group(unit))
+    sizes = [shard.numel() for shard in shards]
+    return [columns.reshape(-1) for columns in rows.split(sizes, dim=1)]
 
 
 @contextlib.contextmanager
-def summoned(unit: "Unit", write_back: bool) -> Iterator[None]:
-    unit.assert_state(TrainingState.IDLE)
-    _running.cast_buffers(unit, _running.buffer_tables(unit))
-    bundles = [bundle for bundle in unit._bundles if id(bundle.parameter) not in _shown]
-    shards = [bundle.parameter.data for bundle in bundles]
-    gathered = iter(gather(unit, [shard for bundle, shard in zip(bundles, shards, strict=True) if bundle.is_split]))
-    wholes = []
-    for bundle, shard in zip(bundles, shards, strict=True):
-        if bundle.is_split:
-            wholes.append(next(gathered)[: bundle.numel].view(bundle.whole_shape))
-        elif unit.move_params_to_cpu and not shard.is_meta:
-            wholes.append(shard.to(unit.compute_device))
-        else:
-            wholes.append(shard)
+def whole_parameters(
+    unit: Options, bundles: Sequence[Bundle], wrapper: FlattenParamsWrapper, write_back: bool
+) -> Iterator[None]:
+    """Inside the block, the modules have their parameters as before wrapping."""
+    unsharded = _unshard(unit, [bundle for bundle in bundles if id(bundle.parameter) not in _shown])
     try:
-        unit._summoned = True
-        for bundle, whole in zip(bundles, wholes, strict=True):
+        for bundle, _, whole in unsharded:
             _shown.add(id(bundle.parameter))
             bundle.parameter.data = whole
-        with unit.module.unflatten_params():
+        with wrapper.unflatten_params():
             try:
                 yield
             finally:
-                for bundle, whole in zip(bundles, wholes, strict=True) if write_back else ():
-                    _keep_replacements(bundle, whole)
+                if write_back:
+                    for bundle, _, whole in unsharded:
+                        _keep_replacements(bundle, whole)
     finally:
-        for bundle, shard, whole in zip(bundles, shards, wholes, strict=True):
+        for bundle, shard, whole in unsharded:
             if write_back and bundle.is_split:
                 shard.copy_(shard_of(whole, unit.rank, unit.world_size))
             elif write_back and whole is not shard:
@@ -65,9 +61,19 @@ def summoned(unit: "Unit", write_back: bool) -> Iterator[None]:
             bundle.parameter.data = shard
             bundle.rest()
             _shown.discard(id(bundle.parameter))
-        unit._summoned = False
-        if write_back:
-            unit._free_full_params()
+
+
+def _unshard(unit: Options, bundles: Sequence[Bundle]) -> list[_Unsharded]:
+    gathered = iter(all_gather(unit, [bundle.parameter.data for bundle in bundles if bundle.is_split]))
+    unsharded = []
+    for bundle in bundles:
+        whole = shard = bundle.parameter.data
+        if bundle.is_split:
+            whole = next(gathered)[: bundle.numel].view(bundle.whole_shape)
+        elif unit.move_params_to_cpu and not shard.is_meta:
+            whole = shard.to(unit.compute_device)
+        unsharded.append(_Unsharded(bundle, shard, whole))
+    return unsharded
 
 
 def _keep_replacements(bundle: Bundle, whole: torch.Tensor) -> None:

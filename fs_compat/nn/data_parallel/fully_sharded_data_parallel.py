@@ -11,20 +11,19 @@ import torch.distributed as dist
 from torch import nn
 
 from fs_compat._engines.runner import TrainingState
-from fs_compat._shards.bundle import Bundle, slots_in
 from fs_compat._shards.merge import merge_weights
 from fs_compat._tables.options import BY_NAME
-from fs_compat._torch.modules import with_module_versions
 from fs_compat._torch.recomputation import BatchNorm
 from fs_compat.fair_dev.testing.testing import DummyProcessGroup
 from fs_compat.internal.parallel import ProcessGroupName
 from fs_compat.internal.params import calc_grad_norm
 from fs_compat.nn._exports import lazy_exports
-from fs_compat.nn.data_parallel import _optim_state, _options, _ownership, _running, _state
+from fs_compat.nn.data_parallel import _optim_state, _state
+from fs_compat.nn.data_parallel._casting import cast_inputs
 from fs_compat.nn.data_parallel._helpers import alloc_storage_, cast_floats_to_right_precision, free_storage_, p_assert
+from fs_compat.nn.data_parallel._process_groups import Group, have_same_ranks, live_group
 from fs_compat.nn.data_parallel._state import no_pre_load_state_dict_hook
-from fs_compat.nn.data_parallel._summon import summoned
-from fs_compat.nn.data_parallel._unit import Unit
+from fs_compat.nn.data_parallel._unit import FSDPUnit, known_units_in, summoned, units_in, without_sync
 from fs_compat.nn.misc.flatten_params_wrapper import clean_path
 from fs_compat.nn.wrap import auto_wrap, config_auto_wrap_policy, enable_wrap
 
@@ -42,14 +41,14 @@ __all__ = [
 _NOT_SUMMONED = [state for state in TrainingState if state is not TrainingState.SUMMON_FULL_PARAMS]
 
 
-class FullyShardedDataParallel(Unit):
+class FullyShardedDataParallel(FSDPUnit):
     """Split the parameters of `module` that no inner unit owns among the ranks. Build the optimizer afterwards."""
 
     def __init__(
         self,
         module: nn.Module,
-        process_group: Any = None,
-        process_group_reduce_scatter: Any = ProcessGroupName.reduce_scatter,
+        process_group: Group | None = None,
+        process_group_reduce_scatter: Group | str = ProcessGroupName.reduce_scatter,
         reshard_after_forward: bool = True,
         disable_reshard_on_root: bool = True,
         mixed_precision: bool = False,
@@ -70,10 +69,11 @@ class FullyShardedDataParallel(Unit):
         state_dict_on_rank_0_only: bool = False,
         gradient_predivide_factor: float | None = None,
         allow_reset_parameters: bool = False,
-        offload_config: Any = None,
+        offload_config: object = None,
     ) -> None:
         arguments = locals()
         super().__init__(module, {name: arguments[name] for name in BY_NAME})
+        self.register_load_state_dict_post_hook(_state.after_load)  # type: ignore[no-untyped-call]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # Swapping and freeing memory cannot be traced.
@@ -82,13 +82,13 @@ class FullyShardedDataParallel(Unit):
             if torch.is_grad_enabled():
                 raise ValueError("A forward inside summon_full_params() cannot be trained. Run it under no_grad().")
             return self.module(*args, **kwargs)
-        runner = _running.runner_for(self)
+        tree, runner = self._prepare_forward()
         if self.mixed_precision:
-            if self._is_root:
-                args, kwargs = _running.cast_inputs(args, kwargs, torch.float32, self.compute_dtype, detach=True)
+            if self._is_root:  # As in fairscale, inner units take their inputs as they come.
+                args, kwargs = cast_inputs(args, kwargs, torch.float32, self.compute_dtype, detach=True)
         elif self.force_input_to_fp32:
-            args, kwargs = _running.cast_inputs(args, kwargs, torch.float16, torch.float32, detach=False)
-        result = runner.forward(functools.partial(self._fsdp_wrapped_module, *args, **kwargs))
+            args, kwargs = cast_inputs(args, kwargs, torch.float16, torch.float32, detach=False)
+        result = tree.forward(runner, functools.partial(self._fsdp_wrapped_module, *args, **kwargs))
         if self.clear_autocast_cache:
             torch.clear_autocast_cache()
         return result
@@ -97,19 +97,10 @@ class FullyShardedDataParallel(Unit):
     def no_sync(self) -> Iterator[None]:
         """Keep whole, local gradients inside the block. The first backward after it reduces them."""
         self._require_idle_root("no_sync")
-        before = {unit: unit._require_backward_grad_sync for unit in self._units()}
-
-        def set_sync(values: Mapping[Unit, bool]) -> None:
-            for unit, sync in values.items():
-                vars(unit)["_require_backward_grad_sync"] = sync
-                if unit._fsdp_runner is not None:
-                    unit._fsdp_runner.set_sync(sync)
-
-        set_sync(dict.fromkeys(before, False))
-        try:
+        with contextlib.ExitStack() as stack:
+            for unit in units_in(self):
+                stack.enter_context(without_sync(unit))
             yield
-        finally:
-            set_sync(before)
 
     @property
     def params_with_grad(self) -> list[nn.Parameter]:
@@ -117,8 +108,7 @@ class FullyShardedDataParallel(Unit):
 
     @property
     def children_share_process_group(self) -> bool:
-        others = [unit for unit in _running.units_under(self) if unit.process_group is not self.process_group]
-        return all(_options.members(unit) == _options.members(self) for unit in others)
+        return all(have_same_ranks(unit, self) for unit in known_units_in(self))
 
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
@@ -128,58 +118,49 @@ class FullyShardedDataParallel(Unit):
             raise NotImplementedError(
                 "clip_grad_norm_ needs all units on one process group. Compute the norm yourself, or clip by value."
             )
-        parameters, power = self.params_with_grad, float(norm_type)
-        # The order of these sums is fairscale's, so that the last bits are too.
-        norm = calc_grad_norm(parameters, power).to(self.compute_device)
-        norm = norm if power == math.inf else norm**power
-        if self.world_size > 1:
-            dist.all_reduce(
-                norm, dist.ReduceOp.MAX if power == math.inf else dist.ReduceOp.SUM, _options.live_group(self)
-            )
-        norm = norm if power == math.inf else norm ** (1 / power)
-        norm = norm.cpu() if self.move_params_to_cpu else norm
+        parameters = self.params_with_grad
+        norm = self._norm_over_ranks(calc_grad_norm(parameters, float(norm_type)), float(norm_type))
+        if self.move_params_to_cpu:
+            norm = norm.cpu()
         scale = norm.new_tensor(float(max_norm)) / (norm + 1e-6)
         if scale < 1:
-            for gradient in (parameter.grad for parameter in parameters if parameter.grad is not None):
-                gradient.mul_(scale.to(gradient.device))
+            for parameter in parameters:
+                if parameter.grad is not None:
+                    parameter.grad.mul_(scale.to(parameter.grad.device))
         return norm
+
+    def _norm_over_ranks(self, local_norm: torch.Tensor, power: float) -> torch.Tensor:
+        """These are fairscale's operations even on one rank, so that the last bits are too."""
+        norm = local_norm.to(self.compute_device)
+        if power == math.inf:
+            if self.world_size > 1:
+                dist.all_reduce(norm, dist.ReduceOp.MAX, live_group(self))
+            return norm
+        total = norm**power
+        if self.world_size > 1:
+            dist.all_reduce(total, dist.ReduceOp.SUM, live_group(self))
+        return total ** (1 / power)
 
     def set_gradient_divide_factors(self, pre: float, post: float, recursive: bool) -> None:
         """Divide gradients by `pre` before they are summed over the ranks, and by `post` after."""
         self.assert_state(TrainingState.IDLE)
-        for unit in self._units() if recursive else [self]:
-            unit.gradient_predivide_factor, unit.gradient_postdivide_factor = pre, post
-
-    def append_shared_param(self, p: nn.Parameter) -> None:
-        """Let this unit use a parameter that another owns. Neither may be flattened."""
-        if self._is_root is not None:
-            raise AssertionError("append_shared_param must come before the first forward")
-        slots = slots_in(_ownership.own_modules(self.module.module)).get(p)
-        if self.flatten_parameters or not slots or not _ownership.is_owned(p):
-            raise AssertionError(
-                "append_shared_param takes a parameter that this unit's module holds and another unit has already "
-                "sharded. Both units need flatten_parameters=False."
-            )
-        if all(p is not parameter for parameter in self.params):
-            self._bundles.append(Bundle(p, [vars(p)["_orig_size"]], [slots], flat=False))
-            self._bundles[-1].is_split = vars(p)["_is_sharded"]
-            vars(p)["_is_shared"] = True
-
-    def non_shared_params(self) -> list[nn.Parameter]:
-        """`params`, without those that `append_shared_param` added."""
-        return self.params[: len(self.numel_padded_per_param)]
+        units = units_in(self) if recursive else [self]
+        for unit in units:
+            unit.gradient_predivide_factor = pre
+            unit.gradient_postdivide_factor = post
 
     @contextlib.contextmanager
     def summon_full_params(self, recurse: bool = True, volatile: bool = False) -> Iterator[None]:
         """Show whole parameters inside the block. Unless `volatile`, each rank keeps the changes to its own part."""
         self._lazy_init()
+        units = units_in(self) if recurse else [self]
         with contextlib.ExitStack() as stack:
-            for unit in self._units() if recurse else [self]:
+            for unit in units:
                 stack.enter_context(summoned(unit, write_back=not volatile))
             yield
 
     def apply(self, fn: Callable[[nn.Module], None]) -> "FullyShardedDataParallel":
-        """`nn.Module.apply`, with each unit gathered in turn."""
+        """`nn.Module.apply`, with each unit summoned in turn."""
         with summoned(self, write_back=True):
             return super().apply(fn)
 
@@ -199,7 +180,9 @@ class FullyShardedDataParallel(Unit):
         return ((clean_path(name), parameter) for name, parameter in named)
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
-        return (parameter for _, parameter in nn.Module.named_parameters(self, recurse=recurse))
+        # Not through `named_parameters`, which would clean every name for nothing.
+        for _, parameter in nn.Module.named_parameters(self, recurse=recurse):
+            yield parameter
 
     def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         """A copy of the state of the model without FSDP. Every rank must call it."""
@@ -208,29 +191,20 @@ class FullyShardedDataParallel(Unit):
     def local_state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         """This rank's shards and buffers."""
         self.assert_state(_NOT_SUMMONED)
-        with _state.in_form(self, local=True):  # Not self.state_dict: a subclass's may call this method.
+        with _state.state_dict_type(self, local=True):  # Not self.state_dict: a subclass's may call this method.
             return FullyShardedDataParallel.state_dict(self, destination, prefix, keep_vars)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:  # type: ignore[override]
         """Load the state of the model without FSDP, one unit at a time. Every rank must call it."""
-        return self._load_in_form(state_dict, strict, local=False)
+        return _state.load(self, super().load_state_dict, state_dict, strict, local=False)
 
     def load_local_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """Load what `local_state_dict()` gave on this rank, at this world size."""
         self.assert_state(_NOT_SUMMONED)
-        for path, unit in self._named_units():  # All before any, so that a wrong file changes nothing.
-            _state.check_shards(unit, state_dict, f"{clean_path(path)}.".lstrip("."))
-        return self._load_in_form(state_dict, strict, local=True)
+        return _state.load(self, super().load_state_dict, state_dict, strict, local=True)
 
-    def _load_in_form(self, state: Mapping[str, Any], strict: bool, local: bool) -> Any:
-        self._reports_keys = True
-        try:
-            with _state.in_form(self, local):
-                return super().load_state_dict(with_module_versions(state, clean_path), strict)
-        finally:
-            self._reports_keys = False
-            for unit in reversed(self._units()):  # After an error, some are still gathered.
-                _state.end_load(unit)
+    def _before_load(self, state: dict[str, Any], prefix: str) -> None:
+        _state.before_load(self, state, prefix)
 
     def local_metadata_dict(self) -> dict[str, Any]:
         """What `consolidate_shard_weights` needs to know about this rank's `local_state_dict()`."""
@@ -246,7 +220,7 @@ class FullyShardedDataParallel(Unit):
         """Merge all ranks' local state dicts, given in rank order. Needs no process group."""
         return merge_weights(shard_weights, shard_metadata, with_module_buffers, strict)
 
-    def gather_full_optim_state_dict(self, optim: torch.optim.Optimizer, **ignored: Any) -> dict[str, Any] | None:
+    def gather_full_optim_state_dict(self, optim: torch.optim.Optimizer, **ignored: object) -> dict[str, Any] | None:
         """The optimizer's state for whole parameters on rank 0, and None elsewhere. Every rank must call it."""
         self._lazy_init()
         return _optim_state.gather_state(self, optim)
@@ -256,12 +230,14 @@ class FullyShardedDataParallel(Unit):
         return _optim_state.shard_state(self, full_optim_state_dict)
 
     def extra_repr(self) -> str:
-        names = ["world_size", "flatten_parameters", "mixed_precision"]
-        if not self.verbose:
-            return "".join(f"{name}={getattr(self, name)}, " for name in names)
-        names = ["rank", "world_size", *(name for name in BY_NAME if "group" not in name)]
+        if self.verbose:
+            names = ["rank", "world_size", *(name for name in BY_NAME if "group" not in name)]
+        else:
+            names = ["world_size", "flatten_parameters", "mixed_precision"]
         shown = "".join(f"{name}={getattr(self, name)}, " for name in names)
-        return f"self={id(self)} is_root={self._is_root}, {shown}engine={self._fsdp_engine}"
+        if self.verbose:
+            return f"self={id(self)} is_root={self._is_root}, {shown}engine={self._fsdp_engine}"
+        return shown
 
     def _require_idle_root(self, method: str) -> None:
         self._lazy_init()
@@ -273,16 +249,20 @@ class FullyShardedDataParallel(Unit):
 def auto_wrap_bn(
     module: nn.Module,
     single_rank_pg: bool = False,
-    process_group: Any = None,
+    process_group: Group | None = None,
     fsdp_config: dict[str, Any] | None = None,
     wrap_it: bool = True,
     assert_on_collision: bool = True,
 ) -> nn.Module:
     """Give each BatchNorm a full-precision unit of its own. Without `wrap_it`, only set its `wrapper_config`."""
     if fsdp_config is None:
+        if single_rank_pg:
+            process_group = DummyProcessGroup(rank=0, size=1)
         fsdp_config = {
-            "process_group": DummyProcessGroup(rank=0, size=1) if single_rank_pg else process_group,
-            **dict.fromkeys(["mixed_precision", "flatten_parameters", "reshard_after_forward"], False),
+            "process_group": process_group,
+            "mixed_precision": False,
+            "flatten_parameters": False,
+            "reshard_after_forward": False,
             "bucket_cap_mb": 0,
             "force_input_to_fp32": False,
         }
@@ -302,8 +282,11 @@ def auto_wrap_bn(
 
 def get_fsdp_instances(mod: nn.Module, skip_empty: bool = False) -> list[FullyShardedDataParallel]:
     """The units in `mod`, itself included. `skip_empty` leaves out those that own no parameter."""
-    units = [module for module in mod.modules() if isinstance(module, FullyShardedDataParallel)]
-    return [unit for unit in units if unit.non_shared_params() or not skip_empty]
+    units = []
+    for module in mod.modules():
+        if isinstance(module, FullyShardedDataParallel) and (module.non_shared_params() or not skip_empty):
+            units.append(module)
+    return units
 
 
 __getattr__, __dir__ = lazy_exports(__name__, __all__)

@@ -2,31 +2,32 @@
 
 import contextlib
 import copy
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from fs_compat._shards.bundle import Bundle, slots_in
-from fs_compat._torch.modules import Wrapper, new_state_dict, own_parameters, with_module_versions
+from fs_compat._shards.bundle import Bundle, Slot, slots_in
+from fs_compat._tables.wrappers import FAIRSCALE_WRAPPERS, FLATTEN_CHILD, FSDP_CHILD, without_wrappers
+from fs_compat._torch.modules import Wrapper, address_to_inner, new_state_dict, own_parameters, with_module_versions
 from fs_compat.nn._exports import lazy_exports
 
-OUTER, INNER = "_fsdp_wrapped_module", "_fpw_module"
-_KEPT = ("_param_names", "_param_shapes", "_param_numels", "_is_sharded", "_orig_size")
+# The private attributes that a copy of a FlatParameter keeps. The others are an engine's.
+_COPIED_ATTRIBUTES = ("_param_names", "_param_shapes", "_param_numels", "_is_sharded", "_orig_size")
 
 
 def clean_path(path: str) -> str:
     """The path as it would be in the model without FSDP."""
-    return ".".join(part for part in path.split(".") if part not in (OUTER, INNER))
+    return without_wrappers(path, FAIRSCALE_WRAPPERS)
 
 
 class FlatParameter(nn.Parameter):
     """The elements of several parameters, end to end."""
 
     def __new__(cls, params: Sequence[torch.Tensor], requires_grad: bool = True) -> "FlatParameter":
-        if not isinstance(params, list | tuple) or not params or not all(map(torch.is_tensor, params)):
+        are_tensors = isinstance(params, list | tuple) and all(map(torch.is_tensor, params))
+        if not are_tensors or not params:
             raise ValueError("a FlatParameter is made from a list of one or more parameters")
         if any(isinstance(parameter, FlatParameter) for parameter in params):
             raise ValueError("these parameters are already flattened, and cannot be flattened again")
@@ -51,7 +52,7 @@ class FlatParameter(nn.Parameter):
     def metadata(self) -> tuple[list[str], list[torch.Size], list[int]]:
         return self._param_names, self._param_shapes, self._param_numels
 
-    def __reduce_ex__(self, proto: Any) -> Any:
+    def __reduce_ex__(self, proto: object) -> tuple[object, ...]:
         return FlatParameter, ([self.data], self.requires_grad), self._description()
 
     def __setstate__(self, state: Any) -> None:
@@ -67,13 +68,17 @@ class FlatParameter(nn.Parameter):
         return twin
 
     def _description(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name in _KEPT or not name.startswith("_")}
+        description = {}
+        for name, value in vars(self).items():
+            if name in _COPIED_ATTRIBUTES or not name.startswith("_"):
+                description[name] = value
+        return description
 
 
 class FlattenParamsWrapper(Wrapper):
     """Replace each group of parameters in `param_list` (by default, one group of all) by a `flat_param_N`."""
 
-    _inner_name = INNER
+    _inner_name = FLATTEN_CHILD
     _fpw_module: nn.Module
 
     def __init__(
@@ -84,29 +89,24 @@ class FlattenParamsWrapper(Wrapper):
     ) -> None:
         super().__init__()
         self._fpw_module = module
-        listed: Any = list(module.parameters() if param_list is None else param_list)
-        groups = [set(group) for group in ([listed] if listed and torch.is_tensor(listed[0]) else listed)]
+        groups = _as_groups(list(module.parameters() if param_list is None else param_list))
         self.num_params_managed = sum(map(len, groups))
-        if self.num_params_managed != len(set().union(*groups)):
-            raise ValueError("a parameter is in two groups of param_list")
-        # A module that sits in two places has its weights under both names, and the metadata must say so.
-        slots = slots_in(module.named_modules(prefix=INNER, remove_duplicate=False)) if self.num_params_managed else {}
-        members = [found for group in groups if (found := [parameter for parameter in slots if parameter in group])]
-        suffixes = list(map(str, range(len(members))) if flat_param_names is None else flat_param_names)
-        if len(suffixes) != len(members) or len(set(suffixes)) != len(suffixes):
-            raise ValueError(f"flat_param_names must give each of the {len(members)} groups a name of its own")
-        if any(len({(p.dtype, p.requires_grad) for p in parameters}) > 1 for parameters in members):
-            raise AssertionError("parameters that are flattened together must agree in dtype and in requires_grad")
+        slots_by_group = _find_groups(module, groups)
+        self.flat_param_names = _flat_names(flat_param_names, len(slots_by_group))
+        for group in slots_by_group:
+            if len({(parameter.dtype, parameter.requires_grad) for parameter in group}) > 1:
+                raise AssertionError("parameters that are flattened together must agree in dtype and in requires_grad")
 
-        self.flat_param_names = [f"flat_param_{suffix}" for suffix in suffixes]
         self.is_flattened = True
         self._driven = False  # Whether an FSDP unit puts the weights in place.
         self._saves_flat = False
         self._bundles: list[Bundle] = []
-        for name, parameters in zip(self.flat_param_names, members, strict=True):
+        for name, group in zip(self.flat_param_names, slots_by_group, strict=True):
+            parameters = list(group)
             flat = FlatParameter(parameters, parameters[0].requires_grad)
-            self._bundles.append(Bundle(flat, flat._param_shapes, [slots[p] for p in parameters], flat=True))
-            flat._param_names = self._bundles[-1].names
+            bundle = Bundle(flat, flat._param_shapes, list(group.values()), flat=True)
+            flat._param_names = bundle.names
+            self._bundles.append(bundle)
             self.register_parameter(name, flat)
         for bundle in self._bundles:
             bundle.unregister()
@@ -117,7 +117,9 @@ class FlattenParamsWrapper(Wrapper):
 
     @property
     def flat_params(self) -> list[Any]:
-        return [bundle.parameter for bundle in self._bundles] if self.is_flattened else []
+        if not self.is_flattened:
+            return []
+        return [bundle.parameter for bundle in self._bundles]
 
     @property
     def flat_param(self) -> Any:
@@ -128,16 +130,19 @@ class FlattenParamsWrapper(Wrapper):
     def forward(self, *inputs: Any, **kwinputs: Any) -> Any:
         if not self._driven and self.is_flattened:
             for name, bundle in zip(self.flat_param_names, self._bundles, strict=True):
+                # By name, since `functional_call` may have put another tensor there.
                 bundle.bind(bundle.views(getattr(self, name)))
         return self._fpw_module(*inputs, **kwinputs)
 
     def get_param_views(
         self, external_data_list: Sequence[torch.Tensor | None] | None = None
     ) -> Iterator[torch.Tensor]:
-        sources = [None] * len(self.flat_params) if external_data_list is None else external_data_list
-        return itertools.chain(
-            *(flat.get_param_views(data) for flat, data in zip(self.flat_params, sources, strict=True))
-        )
+        if external_data_list is None:
+            external_data_list = [None] * len(self.flat_params)
+        views: list[torch.Tensor] = []
+        for flat, data in zip(self.flat_params, external_data_list, strict=True):
+            views += flat.get_param_views(data)
+        return iter(views)
 
     def metadata(self, flat_param_idx: int) -> Any:
         """The names, shapes and sizes in one flat parameter."""
@@ -151,12 +156,12 @@ class FlattenParamsWrapper(Wrapper):
                 raise AssertionError("the parameters are already unflattened, so flat_params cannot be used")
             yield
             return
-        flats = self.flat_params
-        views = [
-            [nn.Parameter(view, flat.requires_grad) for view in flat.get_param_views(data.detach())]
-            for flat, data in zip(flats, flats if flat_params is None else flat_params, strict=True)
-        ]
-        for name, bundle, parameters in zip(self.flat_param_names, self._bundles, views, strict=True):
+        if flat_params is None:
+            flat_params = self.flat_params
+        originals = []
+        for flat, data in zip(self.flat_params, flat_params, strict=True):
+            originals.append([nn.Parameter(view, flat.requires_grad) for view in flat.get_param_views(data.detach())])
+        for name, bundle, parameters in zip(self.flat_param_names, self._bundles, originals, strict=True):
             del own_parameters(self)[name]
             bundle.register(parameters)
         self.is_flattened = False
@@ -171,9 +176,10 @@ class FlattenParamsWrapper(Wrapper):
     def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         """The wrapped module's state, under its own keys."""
         # Saving under the final names spares a pass over all the keys for every wrapper.
-        prefix = prefix.removesuffix(f"{OUTER}.")
-        destination = new_state_dict() if destination is None else destination
-        with contextlib.nullcontext() if self._saves_flat else self.unflatten_params():
+        prefix = prefix.removesuffix(f"{FSDP_CHILD}.")
+        if destination is None:
+            destination = new_state_dict()
+        with self._unflattened_unless(self._saves_flat):
             for name, flat in own_parameters(self).items():
                 destination[prefix + name] = flat if keep_vars else flat.detach()
             self._fpw_module.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
@@ -181,36 +187,94 @@ class FlattenParamsWrapper(Wrapper):
 
     def flat_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The state with the flat parameters in place of the original ones."""
-        before, self._saves_flat = self._saves_flat, True
-        try:
+        with saving_flat(self, True):
             return self.state_dict(*args, **kwargs)
-        finally:
-            self._saves_flat = before
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:  # type: ignore[override]
         """Load what `state_dict` or `flat_state_dict` gave."""
         is_flat = any(key.startswith("flat_param") for key in state_dict)
-        with contextlib.nullcontext() if is_flat else self.unflatten_params():
+        with self._unflattened_unless(is_flat):
             return super().load_state_dict(with_module_versions(state_dict, clean_path), strict)
 
+    def _unflattened_unless(self, flat: bool) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if flat else self.unflatten_params()
+
     def __getstate__(self) -> dict[str, Any]:
-        for bundle in self._bundles if self.is_flattened else []:
-            bundle.drop_views()
-        return super().__getstate__()
+        if self.is_flattened:
+            for bundle in self._bundles:
+                bundle.drop_views()
+        return super().__getstate__()  # type: ignore[no-untyped-call,no-any-return]
 
     def _before_load(self, state: dict[str, Any], prefix: str) -> None:
         if f"{prefix}flat_param" in state and self._bundles:  # The name up to 0.3.7.
             state[prefix + self.flat_param_names[0]] = state.pop(f"{prefix}flat_param")
-        self._address_to_inner(state, prefix)
+        address_to_inner(self, state, prefix)
 
     def _after_conversion(self) -> None:
-        for name, bundle in zip(self.flat_param_names, self._bundles if self.is_flattened else [], strict=False):
+        if not self.is_flattened:
+            return
+        for name, bundle in zip(self.flat_param_names, self._bundles, strict=True):
             current = own_parameters(self)[name]
             if current is not bundle.parameter:  # torch makes a new, plain one when it leaves the meta device.
                 current.__class__ = FlatParameter
                 vars(current).update(vars(bundle.parameter))
                 bundle.parameter = current
             bundle.refresh()
+
+
+def _as_groups(param_list: list[Any]) -> list[set[nn.Parameter]]:
+    """A plain list of parameters is one group."""
+    if param_list and torch.is_tensor(param_list[0]):
+        return [set(param_list)]
+    groups = [set(group) for group in param_list]
+    if sum(map(len, groups)) != len(set().union(*groups)):
+        raise ValueError("a parameter is in two groups of param_list")
+    return groups
+
+
+def _find_groups(module: nn.Module, groups: Sequence[set[nn.Parameter]]) -> list[dict[nn.Parameter, list[Slot]]]:
+    """Where the module holds each group's parameters, in its own order. A group that it lacks is left out."""
+    if not any(groups):
+        return []
+    # A module that sits in two places has its weights under both names, and the metadata must say so.
+    all_slots = slots_in(module.named_modules(prefix=FLATTEN_CHILD, remove_duplicate=False))
+    slots_by_group = []
+    for group in groups:
+        found = {parameter: slots for parameter, slots in all_slots.items() if parameter in group}
+        if found:
+            slots_by_group.append(found)
+    return slots_by_group
+
+
+def _flat_names(given: Sequence[str] | None, count: int) -> list[str]:
+    suffixes = list(range(count) if given is None else given)
+    if len(suffixes) != count or len(set(suffixes)) != count:
+        raise ValueError(f"flat_param_names must give each of the {count} groups a name of its own")
+    return [f"flat_param_{suffix}" for suffix in suffixes]
+
+
+# What an FSDP unit asks of its wrapper. As methods, these would hide attributes of the user's module.
+
+
+def hand_over_to_unit(wrapper: FlattenParamsWrapper) -> list[Bundle]:
+    """From now on the caller puts the weights of these bundles in place."""
+    wrapper._driven = True
+    return list(wrapper._bundles)
+
+
+def belongs_to_unit(module: nn.Module) -> bool:
+    return isinstance(module, FlattenParamsWrapper) and module._driven
+
+
+@contextlib.contextmanager
+def saving_flat(wrapper: FlattenParamsWrapper, flat: bool) -> Iterator[None]:
+    """Say whether `state_dict` gives the flat parameters or the original ones."""
+    before = wrapper._saves_flat
+    wrapper._saves_flat = flat
+    try:
+        yield
+    finally:
+        wrapper._saves_flat = before
 
 
 __getattr__, __dir__ = lazy_exports(__name__)

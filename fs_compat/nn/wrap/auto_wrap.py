@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, ClassVar
 
 from torch import nn
@@ -24,14 +24,16 @@ def default_auto_wrap_policy(
     skip_params_check_for_root: bool = False,
 ) -> bool:
     """Choose by size. With `recurse`, say whether to visit the module at all; without, whether to wrap it."""
-    settings = vars(default_auto_wrap_policy)
+    defaults = vars(default_auto_wrap_policy)  # As in fairscale, users may change these sets.
+    if force_leaf_modules is None:
+        force_leaf_modules = defaults["FORCE_LEAF_MODULES"]
+    if exclude_wrap_modules is None:
+        exclude_wrap_modules = defaults["EXCLUDE_WRAP_MODULES"]
     large_enough = unwrapped_params >= min_num_params
     if recurse:
-        leaves = settings["FORCE_LEAF_MODULES"] if force_leaf_modules is None else force_leaf_modules
-        return large_enough and not isinstance(module, tuple(leaves))
-    excluded = settings["EXCLUDE_WRAP_MODULES"] if exclude_wrap_modules is None else exclude_wrap_modules
+        return large_enough and not isinstance(module, tuple(force_leaf_modules))
     wanted = large_enough or (module_is_root and skip_params_check_for_root)
-    return wanted and not isinstance(module, tuple(excluded))
+    return wanted and not isinstance(module, tuple(exclude_wrap_modules))
 
 
 vars(default_auto_wrap_policy).update(
@@ -66,8 +68,8 @@ def wrap(module: nn.Module, **wrap_overrides: Any) -> nn.Module:
     # Two spellings from before 0.3.1, unless the wrapper has options of these names itself.
     if "cls" in options and not _names_parameter(wrapper, "cls"):
         wrapper = options.pop("cls")
-    claimed = "activation_checkpoint" not in options or _names_parameter(wrapper, "activation_checkpoint")
-    if not claimed and options.pop("activation_checkpoint"):
+    is_old_option = "activation_checkpoint" in options and not _names_parameter(wrapper, "activation_checkpoint")
+    if is_old_option and options.pop("activation_checkpoint"):
         module = find("nn", "checkpoint_wrapper")(module)
     if ConfigAutoWrap.move_module_cuda_half:
         module = module.cuda().half()
@@ -79,7 +81,8 @@ def auto_wrap(module: nn.Module, auto_wrap_policy: Policy | None = None, **kwarg
     """Wrap `module` and its descendants wherever the policy says so, children first."""
     if not ConfigAutoWrap.in_autowrap_context:
         return module
-    return ConfigAutoWrap.recursive_wrap(module, auto_wrap_policy, True, **kwargs)[0]
+    wrapped, _ = ConfigAutoWrap.recursive_wrap(module, auto_wrap_policy, True, **kwargs)
+    return wrapped
 
 
 class ConfigAutoWrap:
@@ -101,7 +104,7 @@ class ConfigAutoWrap:
         self.disable_autowrap_context()
 
     @staticmethod
-    def enable_autowrap_context(auto_wrap_policy: Policy | None, kwargs: Any) -> None:
+    def enable_autowrap_context(auto_wrap_policy: Policy | None, kwargs: Mapping[str, Any]) -> None:
         if ConfigAutoWrap.in_autowrap_context:
             raise NotImplementedError("enable_wrap blocks cannot be nested. Pass the inner options to wrap() instead.")
         if auto_wrap_policy is not None and not callable(auto_wrap_policy):
@@ -110,11 +113,14 @@ class ConfigAutoWrap:
                 "Pass options as keywords: enable_wrap(**options)."
             )
         options = dict(kwargs)
-        wrapper = options.pop("wrapper_cls") if "wrapper_cls" in options else find("nn", "FullyShardedDataParallel")
-        ConfigAutoWrap.wrapper_cls = wrapper
+        if "wrapper_cls" in options:
+            ConfigAutoWrap.wrapper_cls = options.pop("wrapper_cls")
+        else:  # Found late, since FSDP's own module imports this one.
+            ConfigAutoWrap.wrapper_cls = find("nn", "FullyShardedDataParallel")
         ConfigAutoWrap.move_module_cuda_half = bool(options.pop("move_module_cuda_half", False))
         ConfigAutoWrap.auto_wrap_policy = auto_wrap_policy or default_auto_wrap_policy
-        ConfigAutoWrap.kwargs, ConfigAutoWrap.in_autowrap_context = options, True
+        ConfigAutoWrap.kwargs = options
+        ConfigAutoWrap.in_autowrap_context = True
 
     @staticmethod
     def disable_autowrap_context() -> None:
@@ -130,35 +136,42 @@ class ConfigAutoWrap:
         policy = auto_wrap_policy or ConfigAutoWrap.auto_wrap_policy or default_auto_wrap_policy
         if "min_num_params" in kwargs:  # From before 0.3.1.
             policy = functools.partial(policy, min_num_params=kwargs.pop("min_num_params"))
-        if isinstance(wrapper := ConfigAutoWrap.wrapper_cls, type):
-            for name, child in module.named_modules():
-                if isinstance(child, wrapper):
-                    raise AssertionError(
-                        f"auto_wrap cannot count sharded parameters, and {name or 'the module'!r} is already wrapped. "
-                        "Call it once, or give modules a wrapper_config and use config_auto_wrap_policy."
-                    )
+        _refuse_wrapped(module, ConfigAutoWrap.wrapper_cls)
         return _wrap_children_first(module, _with_root_argument(policy), module_is_root, kwargs)
+
+
+def _refuse_wrapped(module: nn.Module, wrapper: object) -> None:
+    if not isinstance(wrapper, type):  # What a factory returns cannot be recognised.
+        return
+    for name, child in module.named_modules():
+        if isinstance(child, wrapper):
+            raise AssertionError(
+                f"auto_wrap cannot count sharded parameters, and {name or 'the module'!r} is already wrapped. "
+                "Call it once, or give modules a wrapper_config and use config_auto_wrap_policy."
+            )
 
 
 def _wrap_children_first(
     module: nn.Module, policy: Policy, is_root: bool, options: dict[str, Any]
 ) -> tuple[nn.Module, int]:
-    total, taken = sum(parameter.numel() for parameter in module.parameters()), 0
+    total = sum(parameter.numel() for parameter in module.parameters())
     if not policy(module=module, recurse=True, unwrapped_params=total, module_is_root=is_root):
         return module, 0
+    in_units = 0
     for name, child in module.named_children():
         replacement, count = _wrap_children_first(child, policy, False, options)
         setattr(module, name, replacement)
-        taken += count
-    if policy(module=module, recurse=False, unwrapped_params=total - taken, module_is_root=is_root):
+        in_units += count
+    if policy(module=module, recurse=False, unwrapped_params=total - in_units, module_is_root=is_root):
         return wrap(module, **options), total
-    return module, taken
+    return module, in_units
 
 
 def _with_root_argument(policy: Policy) -> Policy:
     """Policies written for 0.4.0 and earlier take no `module_is_root`."""
     parameters = inspect.signature(policy).parameters
-    if "module_is_root" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+    takes_any_keyword = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    if "module_is_root" in parameters or takes_any_keyword:
         return policy
     return lambda module_is_root, **arguments: policy(**arguments)
 
