@@ -6,6 +6,7 @@ import torch
 from torch import accelerator, cuda
 
 DEVICES = 4  # As in csrc/state.h.
+_CUDA = 1  # c10::DeviceType::CUDA
 
 
 def _index(device=None):
@@ -67,6 +68,7 @@ def install(library):
     cuda.Event = Event
     cuda.stream = _on_stream
     cuda.current_stream = lambda device=None: accelerator.current_stream(_index(device))
+    cuda.default_stream = lambda device=None: torch.Stream(0, _index(device), _CUDA)
     cuda.synchronize = lambda device=None: accelerator.synchronize(_index(device))
 
     cuda.memory_allocated = lambda device=None: library.allocated_bytes(_index(device))

@@ -48,13 +48,12 @@ class OperatorCall {
       return run_cpu_kernel();
     }
     arguments_to_host();
-    bool is_random = op.hasTag(at::Tag::nondeterministic_seeded);
-    if (is_random) {
-      swap_random_state(device->index());
-    }
-    run_cpu_kernel();
-    if (is_random) {
-      swap_random_state(device->index());
+    convert_for_softmax();
+    if (op.hasTag(at::Tag::nondeterministic_seeded)) {
+      DeviceRandomness randomness(device->index());
+      run_cpu_kernel();
+    } else {
+      run_cpu_kernel();
     }
     finish_collective();
     results_to_device();
@@ -128,8 +127,21 @@ class OperatorCall {
         operands.push_back({tensor, is_written(argument)});
         host_views.push_back(host_view(tensor));
         // NCCL takes any shape here, and gloo does not.
-        return name.ends_with("_base_") ? host_views.back().view(-1) : host_views.back();
+        bool is_flattened = name.ends_with("_base_") && name != "c10d::alltoall_base_";  // That one cuts by rows.
+        return is_flattened ? host_views.back().view(-1) : host_views.back();
       });
+    }
+  }
+
+  // Only CUDA's softmax goes from float16 to float32 in one step, and back.
+  void convert_for_softmax() {
+    if ((name == "aten::_softmax" || name == "aten::_log_softmax") && stack[first + 2].toBool()) {
+      stack[first] = stack[first].toTensor().to(at::kFloat);
+      stack[first + 2] = false;
+    } else if (name.ends_with("softmax_backward_data")) {
+      for (size_t i : {first, first + 1}) {
+        stack[i] = stack[i].toTensor().to(stack[first + 3].toScalarType());
+      }
     }
   }
 

@@ -6,6 +6,15 @@
 #include <mutex>
 #include <set>
 
+// Python's own, declared here so that the build needs no Python headers.
+extern "C" {
+int PyGILState_Check();
+int PyGILState_Ensure();
+void PyGILState_Release(int);
+void* PyEval_SaveThread();
+void PyEval_RestoreThread(void*);
+}
+
 namespace simulator {
 
 using at::Tensor;
@@ -79,11 +88,18 @@ State& state = *new State;  // Never destroyed, because tensors outlive static d
 thread_local DeviceIndex current_device = 0;
 thread_local StreamId chosen_streams[DEVICES] = {};  // 0 is the default stream, as in c10::Stream.
 
-// Reports wait until the lock is released: the listener takes the GIL, whose holder may be waiting for the lock.
+// Whoever holds the lock may need the GIL, as copying a Tensor does. So nobody waits for the lock with the GIL.
+// Reports wait until the lock is released, since the listener runs Python code.
 class Lock {
  public:
   Lock() {
-    state.mutex.lock();
+    if (!state.mutex.try_lock()) {
+      void* thread = PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+      state.mutex.lock();
+      if (thread) {
+        PyEval_RestoreThread(thread);
+      }
+    }
     depth++;
   }
 
