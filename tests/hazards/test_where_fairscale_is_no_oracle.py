@@ -203,6 +203,20 @@ def test_right_where_fairscale_is_wrong(bench, name, target):
     assert_same_results(after, expected)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_statistics_move_once_under_a_pipe_and_a_checkpoint(bench, target):
+    source = """
+        from fairscale.nn import Pipe
+
+        block = WRAP(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)))
+        fit(Pipe(nn.Sequential(mlp(), block, mlp()), [2, 1], devices=["cpu"] * 2, chunks=2, checkpoint="always"))
+        """
+    legacy, unwrapped = with_and_without(source)
+    result, after, expected = run_both(bench, legacy, unwrapped.replace("always", "never"), target)
+    assert_same_results(after, expected)
+    assert "FS467" in result.report
+
+
 @pytest.mark.parametrize("name", STORED_LOSSES)
 def test_a_stored_loss_trains_as_it_did_on_fairscale(bench, name):
     bench.check(safe(name, with_and_without(STORED_LOSSES[name])[0]), "fsdp2")

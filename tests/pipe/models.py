@@ -22,6 +22,27 @@ def blocks(count=3, norm=nn.Identity, width=6):
     return nn.Sequential(*layers)
 
 
+class Autocast(nn.Module):
+    def __init__(self, inner, kind):
+        super().__init__()
+        self.inner, self.kind = inner, kind
+
+    def forward(self, x):
+        with torch.autocast(self.kind, torch.bfloat16):
+            return self.inner(x)
+
+
+class Apply(nn.Module):
+    """Calls `function(input, *layers)`."""
+
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+
+    def forward(self, value):
+        return self.function(value, *self.layers)
+
+
 class Embed(nn.Module):
     """Like the layers of fairseq's pipelined transformer, these pass masks and tokens along with the activations."""
 

@@ -19,6 +19,11 @@ def autocast_reaches_partitions() -> None:
     _warn("An autocast around the Pipe applies to every partition.", "they ran in threads that it did not reach")
 
 
+def check_devices(devices: Sequence[torch.device]) -> None:
+    if {device.type for device in devices} == {"cpu", "cuda"}:
+        _warn("A partition on the CPU waits for what a GPU sends it.", "it could read a copy that had not arrived")
+
+
 def check_complex(tensors: Sequence[torch.Tensor]) -> None:
     if any(tensor.is_complex() and tensor.requires_grad for tensor in tensors):
         _warn("Gradients pass through complex tensors between partitions.", "they stopped there")

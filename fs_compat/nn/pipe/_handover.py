@@ -6,7 +6,7 @@ a node's backward on the stream of its forward and orders it with its neighbours
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -30,12 +30,24 @@ def send(batch: Batch, device: torch.device, stage: int) -> Batch:
     for source in sources & copying.keys():
         copying[source].wait_stream(computing[source])
     with _on_streams(copying.values()):
-        return batch.holding(_Handover.apply(device, copying, computing, *batch.tensors))
+        return batch.holding(_hand_over(device, copying, computing, *batch.tensors))
 
 
 def receive(device: torch.device, stage: int) -> None:
     if device.type == "cuda":
         torch.cuda.current_stream(device).wait_stream(_copy_stream(device, stage))
+
+
+def tie_to_first(batch: Batch) -> Batch:
+    """Give the first tensor a gradient of zero if only the others are used."""
+    first, *others = batch.tensors
+    if not (others and first.requires_grad):
+        return batch
+    first, link = _hand_over(first.device, {}, {}, first, first.new_empty(0))
+    for position, other in enumerate(others):
+        if other.requires_grad:
+            others[position], _ = _hand_over(other.device, {}, {}, other, link)
+    return batch.holding([first, *others])
 
 
 @functools.cache  # Each stream has its own pool of memory. Kept here, they do not hinder copying or pickling a Pipe.
@@ -70,6 +82,9 @@ class _Handover(torch.autograd.Function):
             for gradient, source, needed in zip(gradients, ctx.sources, ctx.needs_input_grad[3:], strict=True):
                 copies.append(_copy(gradient, source, ctx.copying, ctx.computing) if needed else None)
         return tuple(copies)
+
+
+_hand_over: Callable[..., Tensors] = _Handover.apply
 
 
 def _copy(tensor: torch.Tensor, device: torch.device, copying: _Streams, computing: _Streams) -> torch.Tensor:

@@ -27,7 +27,8 @@ def run_checkpointed(partition: nn.Sequential, device: torch.device, batch: Batc
     passes = _Passes(partition, device, batch.is_tuple)
     # Without an input that requires a gradient, autograd would give the weights none.
     anchor = torch.empty(0, device=device, requires_grad=True)
-    return Batch(_Checkpoint.apply(passes, anchor, *batch.tensors), passes.returns_tuple)
+    outputs = _Checkpoint.apply(passes, anchor, *batch.tensors)  # type: ignore[no-untyped-call]
+    return Batch(outputs, passes.returns_tuple)
 
 
 def autocast_dtypes(device: torch.device) -> dict[str, torch.dtype]:
@@ -56,8 +57,8 @@ class _Passes:
         self._overwrote_input = _writes_to_activations(inputs) != writes
         return outputs
 
-    def second(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
-        """The inputs as leaves, and the outputs with a graph that leads to them."""
+    def second(self, inputs: Tensors, gradients: Tensors) -> list[torch.Tensor | None]:
+        """Run forward again, and backward from the outputs' `gradients`. Return the inputs' gradients."""
         if self._overwrote_input:
             raise RuntimeError(
                 f"The partition that starts with {type(self._partition[0]).__name__} changed its input in place, so"
@@ -68,8 +69,11 @@ class _Passes:
         if norms:
             _differences.statistics_move_once()
         leaves = Batch(inputs, self._takes_tuple).detached()
-        with self._same_random_numbers(), statistics_kept(norms), enable_recomputing(), torch.enable_grad():
-            return leaves.tensors, self._run(leaves).tensors
+        with statistics_kept(norms):  # Also in backward, where a checkpoint inside the partition runs its layers again.
+            with self._same_random_numbers(), enable_recomputing(), torch.enable_grad():
+                outputs = self._run(leaves).tensors
+            _backward(outputs, gradients)
+        return [leaf.grad for leaf in leaves.tensors]
 
     def _run(self, batch: Batch) -> Batch:
         with contextlib.ExitStack() as stack:
@@ -91,6 +95,13 @@ class _Passes:
             yield
 
 
+def _backward(outputs: Tensors, gradients: Tensors) -> None:
+    _differences.check_gradient_order(outputs)
+    wanted = [position for position, output in enumerate(outputs) if output.requires_grad]
+    if wanted:
+        torch.autograd.backward([outputs[at] for at in wanted], [gradients[at] for at in wanted])
+
+
 def _writes_to_activations(tensors: Tensors) -> list[int]:
     return [times_written(tensor) for tensor in tensors if tensor.requires_grad]
 
@@ -104,9 +115,4 @@ class _Checkpoint(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        leaves, outputs = ctx.passes.second(ctx.saved_tensors)
-        _differences.check_gradient_order(outputs)
-        wanted = [position for position, output in enumerate(outputs) if output.requires_grad]
-        if wanted:
-            torch.autograd.backward([outputs[at] for at in wanted], [gradients[at] for at in wanted])
-        return None, None, *(leaf.grad for leaf in leaves)
+        return None, None, *ctx.passes.second(ctx.saved_tensors, gradients)

@@ -19,6 +19,7 @@ def run(
 ) -> None:
     """Replace each micro-batch with its output. The first `checkpoints` of them are checkpointed."""
     devices = [_with_index(device) for device in devices]
+    _differences.check_devices(devices)
     if any(autocast_dtypes(device) for device in devices):
         _differences.autocast_reaches_partitions()
     for tick in range(len(batches) + len(partitions) - 1):

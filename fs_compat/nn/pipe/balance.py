@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from fs_compat.nn._exports import lazy_exports
-from fs_compat.nn.pipe._batches import Batch, TensorOrTensors, Tensors
+from fs_compat.nn.pipe._batches import Batch, TensorOrTensors
 from fs_compat.nn.pipe.pipe import Device
 
-__all__ = ["Device", "TensorOrTensors", "Tensors", "balance_by_size", "balance_by_time"]
+__all__ = ["balance_by_size", "balance_by_time"]
 
 _CURRENT_GPU = torch.device("cuda")
 
@@ -115,14 +115,27 @@ def _even_blocks(costs: Sequence[float], count: int) -> list[int]:
             heaviest = max(loads)[1]
         light_load, lightest = min(loads)
         if loads[heaviest][0] <= light_load + 1:
-            return [end - start for start, end in itertools.pairwise(edges)]
+            return _lengths(edges)
         # The lightest block takes an item from its neighbour on the side of the heaviest.
+        side = -1 if heaviest < lightest else 1
+        while edges[lightest + side] == edges[lightest + side + 1]:  # An empty neighbour needs one first.
+            lightest += side
         if heaviest < lightest:
             edges[lightest] -= 1
         else:
             edges[lightest + 1] += 1
         if abs(heaviest - lightest) == 1:
             heaviest = None
+
+
+def _lengths(edges: list[int]) -> list[int]:
+    """Beside a few heavy layers, the method can leave a block empty, which no Pipe takes. It gets one layer."""
+    inner = range(1, len(edges) - 1)
+    for index in inner:
+        edges[index] = max(edges[index], edges[index - 1] + 1)
+    for index in reversed(inner):
+        edges[index] = min(edges[index], edges[index + 1] - 1)
+    return [end - start for start, end in itertools.pairwise(edges)]
 
 
 __getattr__, __dir__ = lazy_exports(__name__)

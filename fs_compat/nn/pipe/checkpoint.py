@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from fs_compat.nn._exports import lazy_exports
 
-__all__ = ["enable_checkpointing", "enable_recomputing", "is_checkpointing", "is_recomputing"]
+__all__ = ["is_checkpointing", "is_recomputing"]
 
 _checkpointing = contextvars.ContextVar("checkpointing", default=False)
 _recomputing = contextvars.ContextVar("recomputing", default=False)

@@ -9,26 +9,15 @@ import torch
 from torch import nn
 
 from fs_compat.nn._exports import lazy_exports
-from fs_compat.nn.pipe import _batches, _schedule
-from fs_compat.nn.pipe._batches import Batch, TensorOrTensors, Tensors
+from fs_compat.nn.pipe import _batches, _handover, _schedule
+from fs_compat.nn.pipe._batches import Batch, TensorOrTensors
 from fs_compat.nn.pipe.batchnorm import DeferredBatchNorm
 
-__all__ = [
-    "MOVING_DENIED",
-    "BalanceError",
-    "Device",
-    "Devices",
-    "Pipe",
-    "TensorOrTensors",
-    "Tensors",
-    "recommend_auto_balance",
-    "split_module",
-    "verify_module",
-    "verify_splitting",
-]
+__all__ = ["Pipe"]
 
 Device = torch.device | int | str
 Devices = Iterable[Device]
+Tensors = _batches.Tensors
 
 MOVING_DENIED = TypeError("A Pipe cannot be moved: each partition stays on the device that `devices` gave it.")
 
@@ -93,7 +82,11 @@ class Pipe(nn.Module):
             return input
         batches = _batches.split(batch, self.chunks)
         _schedule.run(self.partitions, self.devices, batches, self._checkpoints if self.partitions[0].training else 0)
-        return _batches.join(batches).value
+        output = _batches.join(batches)
+        if len(batches) > 1 and len(self.partitions) > 1:
+            # fairscale ordered its backward by the first output, so weight decay reached what only that depends on.
+            output = _handover.tie_to_first(output)
+        return output.value
 
     def __iter__(self) -> Iterator[nn.Module]:
         return itertools.chain.from_iterable(self.partitions)
