@@ -18,16 +18,13 @@ running_ddp: Callable[[], DistributedDataParallel | None] = private(
 # torch 2.13 deprecates the public function for a private one, which had no gradient in 2.8.
 _IS_FUNCTIONAL = TorchVersion(RELEASE) >= "2.13"
 _HOME = "torch.distributed._functional_collectives" if _IS_FUNCTIONAL else "torch.distributed.nn.functional"
-_all_to_all = private(_HOME, "all_to_all_single")
-_wait = private("torch.distributed._functional_collectives", "wait_tensor")
+_all_to_all: Callable[..., torch.Tensor] = private(_HOME, "all_to_all_single")
+_wait: Callable[..., torch.Tensor] = private("torch.distributed._functional_collectives", "wait_tensor")
 
 
 def all_to_all(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
     """Cut the first dimension evenly, send each rank its part, and join the parts that arrive."""
     tensor = tensor.contiguous()
-    received: torch.Tensor
     if _IS_FUNCTIONAL:
-        received = _wait(_all_to_all(tensor, None, None, group))  # Without waiting, experts would get a subclass.
-    else:
-        received = _all_to_all(torch.empty_like(tensor), tensor, group=group)
-    return received
+        return _wait(_all_to_all(tensor, None, None, group))  # Without waiting, experts would get a subclass.
+    return _all_to_all(torch.empty_like(tensor), tensor, group=group)

@@ -17,7 +17,7 @@ from fs_compat.optim._estimates import SQUARE, VARIANCE, Array, Estimates
 
 __all__ = ["AdaScale", "AdaScaleWrapper"]
 
-_KEY = "adascale"  # Of the estimates, in the wrapped optimizer's state.
+_KEY: Any = "adascale"  # Of the estimates, in the wrapped optimizer's state, whose other keys are parameters.
 
 
 def _warn(now: str, then: str) -> None:
@@ -165,8 +165,9 @@ class AdaScale(OptimizerWrapper):
     @property
     def _state(self) -> Estimates:
         # An OSS around this optimizer empties its state when it loads one.
-        self._estimates = self.state.setdefault(_KEY, self._estimates)  # type: ignore[call-overload]
-        return self._estimates
+        estimates: Estimates = self.state.setdefault(_KEY, self._estimates)
+        self._estimates = estimates
+        return estimates
 
     @property
     def _batches(self) -> int:
