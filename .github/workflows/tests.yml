@@ -24,7 +24,7 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { python: "3.10", torch: "2.9.1" }
+          - { python: "3.10", torch: "2.8.0" }
           - { python: "3.13", torch: "2.16.0" }
     steps:
       - uses: actions/checkout@v4

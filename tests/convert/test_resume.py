@@ -14,12 +14,12 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
     set_state_dict,
 )
-from torch.distributed.fsdp import fully_shard
 
 from fs_compat._messages import CompatibilityWarning
 from fs_compat.convert import convert
 from fs_compat.convert._matching import assignments
 from tests.convert.saving import Network, adamw, local, save_all, save_rank, sharded, train
+from tests.support.before_and_after import averaging_fully_shard
 from tests.support.equality import TOLERANCE, assert_same
 from tests.support.libraries import on_fairscale, on_fs_compat
 from tests.support.ranks import on_ranks
@@ -69,7 +69,7 @@ def stopped(tmp_path_factory):
 
 
 def on_fully_shard(case):
-    model = fully_shard(Network(fully_shard))
+    model = averaging_fully_shard(Network(averaging_fully_shard))
     return model, adamw(model, grouped=case.startswith("grouped"))
 
 

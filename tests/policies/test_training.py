@@ -14,6 +14,7 @@ import fs_compat.nn
 from fs_compat._tables.wrappers import without_wrappers
 from fs_compat.policies import PolicyError, apply_policy, by_class, by_name, default_policy
 from tests.policies.models import Hybrid, Language
+from tests.support.before_and_after import averaging_fully_shard
 from tests.support.equality import TOLERANCE, assert_same
 from tests.support.ranks import on_ranks
 
@@ -29,7 +30,7 @@ def with_auto_wrap(model, policy):
 WAYS = {
     "fs_compat": functools.partial(apply_policy, checkpoint=True),
     "auto_wrap": with_auto_wrap,
-    "fully_shard": functools.partial(apply_policy, shard=fully_shard, checkpoint=True),
+    "fully_shard": functools.partial(apply_policy, shard=averaging_fully_shard, checkpoint=True),
     "FSDP1": functools.partial(apply_policy, shard=FullyShardedDataParallel, device_id=CPU),
     "auto_wrap_policy": lambda model, policy: FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=CPU),
 }

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import fully_shard
 
 from tests.support.equality import TOLERANCE, assert_same
 
@@ -56,10 +56,19 @@ def rewrite(original, copy, target, *options):
     return Rewrite(copy, exit_code, report.getvalue())
 
 
-def require_torch_for(target, report="FS456"):
-    """Flat units, which are the default, need torch 2.13 on `fsdp2`. A report without that note has none."""
-    if target == "fsdp2" and "FS456" in report and not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
-        pytest.skip("this rewrite needs torch 2.13")
+def require_torch_for(target, report="`shard` needs torch 2.13"):
+    """Skip on a torch older than the report asks for. The default is what flat units need."""
+    for release in re.findall(r"`shard` needs torch ([\d.]+\d)", report):
+        if target == "fsdp2" and torch.__version__ < release:
+            pytest.skip(f"this rewrite needs torch {release}")
+
+
+def averaging_fully_shard(module):
+    """Over gloo, that of torch 2.8 sums the gradients unless it is told to divide them itself."""
+    fully_shard(module)
+    module.set_force_sum_reduction_for_comms(True)
+    module.set_gradient_divide_factor(torch.distributed.get_world_size())
+    return module
 
 
 def numbers_in(text):

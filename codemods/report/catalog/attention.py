@@ -133,8 +133,9 @@ NEEDS_NEWER_TORCH = Kind(
     "needs-newer-torch",
     Severity.NOTE,
     "A step may leave some parameters unused. fairscale gave them zero gradients, so that they still decayed and all "
-    "ranks reduced the same tensors. `fully_shard` does so through a switch that older releases of torch lack.",
-    "Use torch 2.13 or later, or --target fsdp1.",
+    "ranks reduced the same tensors. `fully_shard` does so through a switch that torch has had since 2.13. "
+    "Units that are not flat need only 2.9: before it, `fully_shard` sums gradients over gloo instead of averaging.",
+    "Use that torch or a later one, or --target fsdp1.",
     "model = FSDP(net)",
     "fully_shard(net).set_reduce_scatter_unused_params(True)",
 )

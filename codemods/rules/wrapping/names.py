@@ -42,11 +42,11 @@ def rename(audit: Audit) -> None:
 
 @checks()
 def needs_newer_torch(audit: Audit) -> None:
-    if audit.is_fsdp2:
-        audit.minimum_torch = (2, 9)  # Before it, `fully_shard` sums gradients over gloo.
-    if audit.is_fsdp2 and audit.may_be("flatten_parameters", True):
-        audit.minimum_torch = (2, 13)
-        audit.note(attention.NEEDS_NEWER_TORCH, audit.units[0].site, "the helper `shard` needs torch 2.13")
+    if not audit.is_fsdp2 or not audit.units:
+        return
+    major, minor = (2, 13) if audit.may_be("flatten_parameters", True) else (2, 9)
+    audit.minimum_torch = major, minor
+    audit.note(attention.NEEDS_NEWER_TORCH, audit.units[0].site, f"the helper `shard` needs torch {major}.{minor}")
 
 
 def _is_used_as_class(node: ast.AST) -> bool:
