@@ -22,7 +22,7 @@ ALLOWED = {
     "fs_compat._shards": ["torch", *_BASE],
     "fs_compat._engines": ["torch", "fs_compat._shards", *_BASE],
     "fs_compat.convert": ["torch", "safetensors", "fs_compat._shards", "fs_compat._install", "fs_compat.plan", *_BASE],
-    "fs_compat.plan": ["torch", "transformers", "fs_compat.policies", *_BASE],
+    "fs_compat.plan": ["torch", "transformers", "fs_compat._shards", "fs_compat.policies", *_BASE],
     **{face: ["torch", "numpy", "fs_compat._engines", "fs_compat._shards", *_FACE, *_BASE] for face in _FACE},
     "codemods.report": ["fs_compat._tables"],
     "codemods.files": ["packaging", "pathspec", "tomlkit", "codemods.report"],

@@ -29,7 +29,9 @@ def has_always_failed(item: LegacyImport) -> bool:
 
 def optional_use(item: LegacyImport) -> OptionalUse | None:
     """What a user must ask for before this import matters. None if the project may need it in any run."""
-    paths = [each.path for each in (item, *item.uses) if each.symbol is None]
+    paths = [use.path for use in item.uses if use.symbol is None]
+    if not paths and item.symbol is None:
+        paths = [item.path]
     if not paths:
         return None  # It stays for the sake of other code.
     guard = _guard_of(item, _CATCH_ABSENT_PACKAGE)
@@ -97,7 +99,7 @@ def _imports_only_missing_names(guard: ast.Try | ast.With) -> bool:
 
 def _flags_of(guard: ast.AST | None) -> set[str]:
     """Such as `HAS_FAIRSCALE`. A test of one is no option of the project's."""
-    flags = set()
+    flags: set[str] = set()
     if guard:
         for node in ast.walk(guard):
             if isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant):

@@ -148,7 +148,7 @@ class Runner:
 
     def _unbind_weights(self) -> None:
         for bundle in self._flat_bundles:
-            bundle.rest()
+            bundle.unbind()
 
     def reshard(self) -> None:
         """Free what a forward has left unsharded."""

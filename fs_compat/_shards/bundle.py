@@ -41,6 +41,8 @@ class Bundle:
     Flat weights are plain attributes of their modules. A single parameter stays registered.
     """
 
+    _idle_weights: Sequence[torch.Tensor] | None = None  # Made at their first use, also in a copy.
+
     def __init__(
         self, parameter: nn.Parameter, shapes: Sequence[torch.Size], slots: Sequence[Sequence[Slot]], flat: bool
     ) -> None:
@@ -48,10 +50,9 @@ class Bundle:
         self.numels = [shape.numel() for shape in shapes]
         self.numel = sum(self.numels)
         self.is_split = False
-        self._resting: Sequence[torch.Tensor] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_resting": None}
+        return {**vars(self), "_idle_weights": None}
 
     @property
     def names(self) -> list[str]:
@@ -71,10 +72,16 @@ class Bundle:
     def views(self, whole: torch.Tensor) -> Sequence[torch.Tensor]:
         """The weights, as views of the gathered tensor. It may be padded."""
         padding = whole.numel() - self.numel
-        if self.flat:
-            pieces = whole.split_with_sizes([*self.numels, padding] if padding else self.numels)
-            return [p if len(shape) == 1 else p.view(shape) for p, shape in zip(pieces, self.shapes, strict=False)]
-        return [(whole[: self.numel] if padding else whole).view(self.shapes[0])]
+        if not self.flat:
+            if padding:
+                whole = whole[: self.numel]
+            return [whole.view(self.shapes[0])]
+        # One split is one node of the graph. Slices would each make a gradient as large as `whole`.
+        pieces = whole.split_with_sizes([*self.numels, padding] if padding else self.numels)
+        weights = []
+        for piece, shape in zip(pieces, self.shapes, strict=False):
+            weights.append(piece if len(shape) == 1 else piece.view(shape))
+        return weights
 
     def bind(self, weights: Sequence[torch.Tensor]) -> None:
         table_of: Any = vars if self.flat else own_parameters
@@ -82,16 +89,16 @@ class Bundle:
             for module, attribute, _ in slots:
                 table_of(module)[attribute] = weight
 
-    def rest(self) -> None:
+    def unbind(self) -> None:
         """Fill the slots for the time between uses."""
-        if self._resting is None:
-            self._resting = self._resting_weights()
-        self.bind(self._resting)
+        if self._idle_weights is None:
+            self._idle_weights = self._make_idle_weights()
+        self.bind(self._idle_weights)
 
     def refresh(self) -> None:
-        """`rest`, after the parameter's data has been replaced."""
-        self._resting = None
-        self.rest()
+        """`unbind`, after the parameter's data has been replaced."""
+        self._idle_weights = None
+        self.unbind()
 
     def drop_views(self) -> None:
         """Leave nothing in the slots that is part of a graph, as that can be neither copied nor pickled."""
@@ -109,9 +116,9 @@ class Bundle:
         for slots in self.slots:
             for module, attribute, _ in slots:
                 own_parameters(module).pop(attribute, None)
-        self.rest()
+        self.unbind()
 
-    def _resting_weights(self) -> Sequence[torch.Tensor]:
+    def _make_idle_weights(self) -> Sequence[torch.Tensor]:
         if not self.flat:
             return [self.parameter]
         if self.is_split:

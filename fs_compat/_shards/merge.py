@@ -1,12 +1,13 @@
 """Merge every rank's `local_state_dict()` into the state dict of the plain model."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from fs_compat._shards.metadata import (
+    Backing,
     Layout,
     ShardError,
     chunk_size,
@@ -36,21 +37,40 @@ def merge_weights(
             f"each shard needs its metadata, and there must be at least one: got {len(shard_weights)} shards "
             f"and metadata for {len(shard_metadata)}"
         )
-    shards = Shards(shard_weights, [parse_metadata(metadata) for metadata in shard_metadata], strict=strict)
-    parameters = shards.parameters()
-    assembled = {pieces: pieces.assemble() for pieces in dict.fromkeys(parameters.values())}
-    merged: dict[str, Any] = {name: assembled[pieces] for name, pieces in parameters.items()}
-    if with_module_buffers:
-        if strict and (missing := [name for name in shards.layout.buffer_names if name not in shards.weights[0]]):
-            raise MissingKeyError(f"rank 0 lacks the buffer {missing[0]!r}. If it is not persistent, pass strict=False")
-        merged.update(shards.unsharded())
-    return merged
+    shards = Shards(shard_weights, list(map(parse_metadata, shard_metadata)), strict=strict)
+    merged: dict[str, Any] = {}
+    assembled: dict[Pieces, torch.Tensor] = {}  # Tied names get one tensor.
+    for name, pieces in shards.parameters().items():
+        if pieces not in assembled:
+            assembled[pieces] = pieces.assemble()
+        merged[name] = assembled[pieces]
+    if not with_module_buffers:
+        return merged
+    for name in shards.layout.buffer_names:
+        if strict and name not in shards.weights[0]:
+            raise MissingKeyError(f"rank 0 lacks the buffer {name!r}. If it is not persistent, pass strict=False")
+    return {**merged, **shards.unsharded()}
+
+
+def odd_one_out(values: Sequence[Hashable]) -> tuple[int, int]:
+    """Among ranks that disagree: the first that differs from most, and the first that is like most."""
+    usual = values.index(Counter(values).most_common(1)[0][0])
+    odd = next(rank for rank, value in enumerate(values) if value != values[usual])
+    return odd, usual
 
 
 def _with_modern_keys(shard: Mapping[str, Any]) -> Mapping[str, Any]:
     if all(modern_key(key) == key for key in shard):
         return shard  # It may make its tensors on demand, and a copy would hold them all.
     return {modern_key(key): value for key, value in shard.items()}
+
+
+def _recorded_paddings(layouts: Sequence[Layout]) -> list[dict[str, int]]:
+    by_layout: dict[int, dict[str, int]] = {}  # Most ranks share one.
+    for layout in layouts:
+        if id(layout) not in by_layout:
+            by_layout[id(layout)] = {backing.key: backing.padding for backing in layout.backings}
+    return [by_layout[id(layout)] for layout in layouts]
 
 
 class Shards:
@@ -67,20 +87,22 @@ class Shards:
         labels: Sequence[str] | None = None,
         strict: bool = True,
     ) -> None:
-        self.weights = [_with_modern_keys(shard) for shard in weights]
+        self.weights = list(map(_with_modern_keys, weights))
         self.labels = labels or [f"rank {rank}" for rank in range(len(weights))]
         self.layout = layouts[0]
         self._require_alike(layouts, "has the metadata of another model than")
-        self.backings = {b.key: b for b in self.layout.backings if strict or b.key in self.weights[0]}
-        for key in self.backings:
-            self._check_tensors(key)
-        distinct = {id(layout): layout for layout in layouts}  # Most ranks share one.
-        paddings = {key: {b.key: b.padding for b in layout.backings} for key, layout in distinct.items()}
-        recorded = [paddings[id(layout)] for layout in layouts]
-        self.whole = self._find_whole(recorded)
+
+        self.backings: dict[str, Backing] = {}
+        for backing in self.layout.backings:
+            if strict or backing.key in self.weights[0]:
+                self._check_tensors(backing.key)
+                self.backings[backing.key] = backing
+
+        # A layout that is not each rank's own says nothing of their padding.
+        paddings = _recorded_paddings(layouts) if len(layouts) == len(weights) else []
+        self.whole = self._find_whole(paddings)
         self._check_count()
-        if len(recorded) == len(weights):
-            self._check_padding(recorded)
+        self._check_padding(paddings)
         self.aliases = self._find_aliases()
 
     def _join(self, key: str, rank: int) -> Pieces:
@@ -94,15 +116,21 @@ class Shards:
         found: dict[str, Pieces] = {}
         for key, backing in self.backings.items():
             found.update(zip(backing.names, self._join(key, rank).split(backing.shapes), strict=True))
-        ties = [tie for unit in self.layout.units for tie in unit.ties if tie[0] in found]
-        found.update({alias: found[owner] for owner, alias in ties})
+        ties = []
+        for unit in self.layout.units:
+            ties += [(owner, alias) for owner, alias in unit.ties if owner in found]
+        for owner, alias in ties:
+            found[alias] = found[owner]
         for alias, key in self.aliases.items():
-            if (backing := self.backings[key]).is_flat:  # a whole unit that the model holds under two names
-                old, new = key.rpartition("flat_param")[0], alias.rpartition("flat_param")[0]
-                names = [*backing.names, *(tied for owner, tied in ties if owner in backing.names)]
-                found.update({new + name.removeprefix(old): found[name] for name in names})
-            else:
+            backing = self.backings[key]
+            if not backing.is_flat:
                 found[alias] = found[key]
+                continue
+            # The model holds a whole unit under two names.
+            first_prefix, second_prefix = key.rpartition("flat_param")[0], alias.rpartition("flat_param")[0]
+            tied_names = [tied for owner, tied in ties if owner in backing.names]
+            for name in [*backing.names, *tied_names]:
+                found[second_prefix + name.removeprefix(first_prefix)] = found[name]
         return found
 
     def unsharded(self, rank: int = 0) -> dict[str, Any]:
@@ -110,10 +138,9 @@ class Shards:
         shard = self.weights[rank]
         return {key: value for key, value in shard.items() if key not in self.backings and key not in self.aliases}
 
-    def _require_alike(self, values: Sequence[object], complaint: str) -> None:
+    def _require_alike(self, values: Sequence[Hashable], complaint: str) -> None:
         if any(value != values[0] for value in values):
-            usual = values.index(Counter(values).most_common(1)[0][0])
-            odd = next(rank for rank, value in enumerate(values) if value != values[usual])
+            odd, usual = odd_one_out(values)
             raise ShardError(f"{self.labels[odd]} {complaint} {self.labels[usual]}")
 
     def _check_tensors(self, key: str) -> None:
@@ -126,62 +153,78 @@ class Shards:
             f"was saved at another number of ranks, or is damaged: its {key!r} differs in size from that of",
         )
 
-    def _find_whole(self, recorded: Sequence[Mapping[str, int]]) -> set[str]:
+    def _find_whole(self, paddings: Sequence[Mapping[str, int]]) -> set[str]:
         """The tensors that each rank holds entire, since their unit had a process group of one."""
-        return {
-            key
-            for key, backing in self.backings.items()
-            if self.weights[0][key].numel() == backing.numel
+        whole = set()
+        for key, backing in self.backings.items():
+            if self.weights[0][key].numel() != backing.numel:
+                continue
             # A single element fills a shard at any number of ranks, so only the padding can tell.
-            and (backing.numel != 1 or (len(recorded) == len(self.weights) and not any(p[key] for p in recorded)))
-        }
+            if backing.numel != 1 or (paddings and not any(padding[key] for padding in paddings)):
+                whole.add(key)
+        return whole
 
     def _check_count(self) -> None:
+        """The sizes of the shards show how many ranks there were."""
         given = len(self.weights)
-        sizes = {
-            key: (b.numel, self.weights[0][key].numel()) for key, b in self.backings.items() if key not in self.whole
-        }
-        wrong = [key for key, (numel, chunk) in sizes.items() if chunk_size(numel, given) != chunk]
-        if not wrong:
+        key = self._first_misfit(given)
+        if key is None:
             return
-        needed = max(chunk_size(numel, max(chunk, 1)) for numel, chunk in sizes.values())
-        if any(chunk_size(numel, needed) != chunk for numel, chunk in sizes.values()):
-            numel, chunk = sizes[wrong[0]]
+        needed = 0
+        for each, shard_size in self._shard_sizes().items():
+            needed = max(needed, chunk_size(self.backings[each].numel, max(shard_size, 1)))
+        if self._first_misfit(needed) is not None:
             raise ShardError(
-                f"{wrong[0]!r} has {numel} elements, which {given} shards of {chunk} do not make, and no other number "
-                "of ranks fits every unit. The metadata is another model's, or the units' process groups differed"
+                f"{key!r} has {self.backings[key].numel} elements, which {given} shards of {self._shard_sizes()[key]} "
+                "do not make, and no other number of ranks fits every unit. The metadata is another model's, or the "
+                "units' process groups differed"
             )
         fault = "a shard is missing" if given < needed else "a shard is repeated or belongs to another checkpoint"
         raise ShardError(f"{fault}: the tensors were split across {needed} ranks, but there are shards of {given}")
 
-    def _check_padding(self, recorded: Sequence[Mapping[str, int]]) -> None:
+    def _shard_sizes(self) -> dict[str, int]:
+        return {key: self.weights[0][key].numel() for key in self.backings if key not in self.whole}
+
+    def _first_misfit(self, ranks: int) -> str | None:
+        """A tensor whose shards would have another size at this number of ranks."""
+        for key, shard_size in self._shard_sizes().items():
+            if chunk_size(self.backings[key].numel, ranks) != shard_size:
+                return key
+        return None
+
+    def _check_padding(self, paddings: Sequence[Mapping[str, int]]) -> None:
         for key, backing in self.backings.items():
-            for rank, paddings in enumerate(recorded):
-                expected = 0 if key in self.whole else padding_of(backing.numel, rank, len(recorded))
-                if paddings[key] != expected:
+            for rank, padding in enumerate(paddings):
+                expected = 0 if key in self.whole else padding_of(backing.numel, rank, len(paddings))
+                if padding[key] != expected:
                     raise ShardError(
-                        f"{self.labels[rank]} cannot be rank {rank} of {len(recorded)}: its {key!r} has "
-                        f"{paddings[key]} elements of padding, not {expected}. "
+                        f"{self.labels[rank]} cannot be rank {rank} of {len(paddings)}: its {key!r} has "
+                        f"{padding[key]} elements of padding, not {expected}. "
                         "A shard is out of order, repeated or missing"
                     )
 
     def _find_aliases(self) -> dict[str, str]:
         """Keys that the metadata omits because they are second names of a sharded tensor."""
-        first, aliases = self.weights[0], {}
+        first = self.weights[0]
         buffers = [name for name in self.layout.buffer_names if isinstance(first.get(name), torch.Tensor)]
-        for key in first.keys() - self.backings.keys() - set(buffers):
-            if not all(isinstance(shard.get(key), torch.Tensor) for shard in self.weights):
+        described = dict.fromkeys([*buffers, *self.backings])  # Buffers come first: a tied buffer is no shard.
+        aliases = {}
+        for key in first:
+            if key in described or not all(isinstance(shard.get(key), torch.Tensor) for shard in self.weights):
                 continue
-            candidates = [other for other in [*buffers, *self.backings] if is_flat_key(other) == is_flat_key(key)]
-            # Copying a state dict to the CPU unties it, and then only the values can tell.
-            twins = (
-                other
-                for same in (same_memory, same_bits)
-                for other in candidates
-                if all(other in shard and same(shard[key], shard[other]) for shard in self.weights)
-            )
-            if (twin := next(twins, None)) in self.backings:
-                aliases[key] = twin
+            owner = self._find_equal(key, described)
+            if owner in self.backings:
+                aliases[key] = owner
             elif is_flat_key(key):
                 raise ShardError(f"the metadata does not describe {key!r}, so it is another model's")
-        return {key: aliases[key] for key in first if key in aliases}
+        return aliases
+
+    def _find_equal(self, key: str, others: Iterable[str]) -> str | None:
+        """The first of `others` that holds the same tensor as `key`, on every rank."""
+        candidates = [other for other in others if is_flat_key(other) == is_flat_key(key)]
+        # Copying a state dict to the CPU unties it, and then only the values can tell.
+        for is_same in (same_memory, same_bits):
+            for other in candidates:
+                if all(other in shard and is_same(shard[key], shard[other]) for shard in self.weights):
+                    return other
+        return None

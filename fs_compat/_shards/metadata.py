@@ -1,10 +1,11 @@
 """The result of `local_metadata_dict()`: read in every format that fairscale has had, and written in its last."""
 
 import functools
+import itertools
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -27,9 +28,13 @@ class Backing:
     shapes: tuple[tuple[int, ...], ...]
     padding: int = field(default=0, compare=False)  # the one thing that differs by rank
 
+    @staticmethod
+    def of_parameter(name: str, shape: Sequence[int]) -> "Backing":
+        return Backing(name, (name,), (tuple(shape),))
+
     @property
     def numels(self) -> list[int]:
-        return [math.prod(shape) for shape in self.shapes]
+        return list(map(math.prod, self.shapes))
 
     @property
     def numel(self) -> int:
@@ -60,7 +65,26 @@ class Layout:
 
     @property
     def backings(self) -> list[Backing]:
-        return [backing for unit in self.units for backing in unit.backings]
+        backings: list[Backing] = []
+        for unit in self.units:
+            backings += unit.backings
+        return backings
+
+    @property
+    def has_experts(self) -> bool:
+        return any(unit.is_expert for unit in self.units)
+
+    @property
+    def expert_keys(self) -> set[str]:
+        keys: set[str] = set()
+        for unit in self.units:
+            if unit.is_expert:
+                keys.update(backing.key for backing in unit.backings)
+        return keys
+
+    def map_backings(self, change: Callable[[Backing], Backing]) -> "Layout":
+        units = [replace(unit, backings=tuple(map(change, unit.backings))) for unit in self.units]
+        return replace(self, units=tuple(units))
 
 
 def join_key(path: str, name: str) -> str:
@@ -116,8 +140,8 @@ def parse_metadata(metadata: object) -> Layout:
     if not isinstance(metadata, Mapping) or not is_metadata(metadata):
         raise ShardError("this is not the result of local_metadata_dict(): it has no 'param_metadata'")
     try:
-        units = tuple(_parse_unit(entry) for entry in metadata["param_metadata"])
-        return Layout(units, tuple(without_wrappers(name) for name in metadata.get("buffer_names", ())))
+        units = tuple(map(_parse_unit, metadata["param_metadata"]))
+        return Layout(units, tuple(map(without_wrappers, metadata.get("buffer_names", ()))))
     except KeyError as error:
         raise ShardError(f"the metadata is damaged: a unit has no {error}") from error
     except (AttributeError, IndexError, TypeError, ValueError) as error:
@@ -127,10 +151,22 @@ def parse_metadata(metadata: object) -> Layout:
 def _parse_unit(entry: Mapping[str, Any]) -> UnitLayout:
     path = without_wrappers(entry["fsdp_path"])
     params = entry["params"] if "params" in entry else _params_before_0_3_9(entry)
-    backings = tuple(_parse_backing(path, key, fields) for key, fields in params.items() if fields["names"])
-    owned = {name for backing in backings for name in backing.names}
-    ties = tuple(_parse_tie(path, source, target, owned) for source, target in entry.get("shared_param_info", ()))
-    return UnitLayout(path, backings, ties, bool(entry.get("no_broadcast_optim_state")), "shared_param_info" in entry)
+    backings = []
+    owned: set[str] = set()
+    for key, fields in params.items():
+        if fields["names"]:
+            backings.append(_parse_backing(path, key, fields))
+            owned.update(backings[-1].names)
+    ties = []
+    for source, target in entry.get("shared_param_info", ()):
+        ties.append(_parse_tie(path, source, target, owned))
+    return UnitLayout(
+        path,
+        tuple(backings),
+        tuple(ties),
+        is_expert=bool(entry.get("no_broadcast_optim_state")),
+        records_ties="shared_param_info" in entry,
+    )
 
 
 def _params_before_0_3_9(entry: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -138,10 +174,10 @@ def _params_before_0_3_9(entry: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     paddings = entry["num_padded"]
     if entry["is_flat"] and names:
         return {"flat_param_0": {"names": names, "shapes": shapes, "numels": numels, "padding": paddings[0]}}
-    return {
-        name: {"names": [name], "shapes": [shape], "numels": [numel], "padding": padding}
-        for name, shape, numel, padding in zip(names, shapes, numels, paddings, strict=True)
-    }
+    params = {}
+    for name, shape, numel, padding in zip(names, shapes, numels, paddings, strict=True):
+        params[name] = {"names": [name], "shapes": [shape], "numels": [numel], "padding": padding}
+    return params
 
 
 def _parse_backing(path: str, key: str, fields: Mapping[str, Any]) -> Backing:
@@ -162,15 +198,18 @@ def _backing(
     backing = Backing(modern_key(join_key(path, key)), plain_names, shapes, padding)
     if len(names) != len(shapes) or backing.numels != list(numels):
         raise ValueError(f"the names, shapes and sizes of {backing.key!r} disagree")
-    if padding < 0 or any(not isinstance(size, int) or size < 0 for shape in shapes for size in shape):
-        raise ValueError(f"{backing.key!r} has an impossible size")
+    for size in itertools.chain([padding], *shapes):
+        if not isinstance(size, int) or size < 0:
+            raise ValueError(f"{backing.key!r} has an impossible size")
     return backing
 
 
 def modern_key(key: str) -> str:
     """Clean a key of `local_state_dict()`. Up to 0.3.7 the flat parameter had no number."""
     key = without_wrappers(key)
-    return f"{key}_0" if key.rpartition(".")[2] == "flat_param" else key
+    if key.rpartition(".")[2] == "flat_param":
+        return f"{key}_0"
+    return key
 
 
 def _swap_attributes(first: str, second: str) -> tuple[str, str]:

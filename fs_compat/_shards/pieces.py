@@ -33,6 +33,8 @@ class _Deferred:
 
 @dataclass(frozen=True, eq=False)
 class Pieces:
+    """Two are equal, and hash alike, only if they are one object. That is how tied names are known."""
+
     parts: tuple[torch.Tensor | _Deferred, ...]  # each 1-D
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -41,7 +43,9 @@ class Pieces:
     def of(tensor: torch.Tensor) -> "Pieces":
         if tensor.dim() > 1 and not tensor.is_contiguous():  # Flattening it would copy it whole.
             return Pieces.by_rows(lambda start, stop: tensor[start:stop], tuple(tensor.shape), tensor.dtype)
-        flat = tensor if tensor.dim() == 1 and not tensor.requires_grad else tensor.detach().reshape(-1)
+        flat = tensor
+        if tensor.dim() != 1 or tensor.requires_grad:  # Otherwise spare the memory of one more tensor object.
+            flat = tensor.detach().reshape(-1)
         return Pieces((flat,), tuple(tensor.shape), tensor.dtype)
 
     @staticmethod
@@ -65,8 +69,12 @@ class Pieces:
     @staticmethod
     def chain(items: Sequence["Pieces"]) -> "Pieces":
         """One 1-D tensor of all the items' elements."""
-        parts = tuple(part for item in items for part in item.parts)
-        return Pieces(parts, (sum(item.numel for item in items),), items[0].dtype)
+        parts: list[torch.Tensor | _Deferred] = []
+        numel = 0
+        for item in items:
+            parts += item.parts
+            numel += item.numel
+        return Pieces(tuple(parts), (numel,), items[0].dtype)
 
     @property
     def numel(self) -> int:
@@ -84,7 +92,8 @@ class Pieces:
                 break
             length = part.numel()
             if start < length:
-                parts.append(part if start <= 0 and length <= stop else part[max(start, 0) : stop])
+                is_covered = start <= 0 and length <= stop
+                parts.append(part if is_covered else part[max(start, 0) : stop])
             start, stop = start - length, stop - length
         return Pieces(tuple(parts), shape, self.dtype)
 
@@ -106,13 +115,17 @@ class Pieces:
     def assemble(self) -> torch.Tensor:
         """A new tensor with storage of its own."""
         blocks = list(self.blocks())
-        return torch.cat(blocks).view(self.shape) if blocks else torch.empty(self.shape, dtype=self.dtype)
+        if not blocks:
+            return torch.empty(self.shape, dtype=self.dtype)
+        return torch.cat(blocks).view(self.shape)
 
     def rows(self, start: int, stop: int) -> torch.Tensor:
         """A view where they lie together, and otherwise a copy."""
         shape = (stop - start, *self.shape[1:])
         blocks = list(self.cut(start * math.prod(shape[1:]), shape).blocks())
-        return (blocks[0] if len(blocks) == 1 else torch.cat(blocks)).reshape(shape)
+        if len(blocks) == 1:
+            return blocks[0].reshape(shape)
+        return torch.cat(blocks).reshape(shape)
 
     def equals(self, other: "Pieces") -> bool:
         """Bit for bit."""
@@ -126,15 +139,29 @@ class Pieces:
         return True
 
 
+def as_pieces(value: object) -> object:
+    """`Pieces` for a tensor whose bytes can be written as they lie. Anything else stays as it is."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.layout != torch.strided or value.is_quantized or value.is_meta:
+        return value
+    return Pieces.of(value)
+
+
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Unlike `torch.equal`, true of NaNs too, and quick to say no."""
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
-    left, right = (tensor.detach().reshape(-1).contiguous().view(torch.uint8) for tensor in (first, second))
-    block = 1 << 16
-    return all(
-        torch.equal(left[at : at + block], right[at : at + block].to(left.device)) for at in range(0, len(left), block)
-    )
+    left, right = _bytes_of(first), _bytes_of(second)
+    step = 1 << 16
+    for start in range(0, len(left), step):
+        if not torch.equal(left[start : start + step], right[start : start + step].to(left.device)):
+            return False
+    return True
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().reshape(-1).contiguous().view(torch.uint8)
 
 
 def same_memory(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -91,7 +91,7 @@ class _Versions(dict[str, Any]):
         return super().get(self._clean(path), default)
 
 
-def with_module_versions(state: Mapping[str, Any], clean: Callable[[str], str]) -> Mapping[str, Any]:
+def with_findable_versions(state: Mapping[str, Any], clean: Callable[[str], str]) -> Mapping[str, Any]:
     """Let each module find the version that it saved, though wrappers have changed its path."""
     versions = getattr(state, "_metadata", None)
     if versions is None:

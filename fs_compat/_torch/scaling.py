@@ -12,7 +12,11 @@ private("torch.amp", "GradScaler._unscale_grads_")  # If torch renamed it, ranks
 
 
 def has_gradients_on_cpu(optimizer: torch.optim.Optimizer) -> bool:
-    return any(p.grad is not None and p.grad.is_cpu for group in optimizer.param_groups for p in group["params"])
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter.grad is not None and parameter.grad.is_cpu:
+                return True
+    return False
 
 
 def _move_scale_to_cpu(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:

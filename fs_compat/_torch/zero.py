@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from fs_compat._messages import warn_once
-from fs_compat._torch.gradient_hooks import broadcast_together
+from fs_compat._torch.broadcast import broadcast_together
 from fs_compat._torch.support import private
 
 with warnings.catch_warnings():
@@ -65,7 +65,9 @@ class PartitionedOptimizer(ZeroRedundancyOptimizer):
         self._ever_trainable.update(parameter for parameter in self._all_params if parameter.requires_grad)
 
     def _warn_if_fairscale_drifted(self) -> None:
-        for parameter in self._ever_trainable if self.world_size > 1 else ():
+        if self.world_size == 1:
+            return
+        for parameter in self._ever_trainable:
             if parameter.grad is not None and self._addresses.get(parameter) != parameter.data_ptr():
                 warn_once(
                     "OSS sends every updated parameter to all ranks. fairscale left out those that were unfrozen, cast"
@@ -108,7 +110,10 @@ class PartitionedOptimizer(ZeroRedundancyOptimizer):
 
     @property
     def _all_params(self) -> list[torch.Tensor]:
-        return [parameter for group in self.param_groups for parameter in group["params"]]
+        parameters = []
+        for group in self.param_groups:
+            parameters += group["params"]
+        return parameters
 
     def _verify_and_init_params(self, params: Any) -> Any:
         return params  # torch's would use up a generator inside a group. Optimizer checks them again.
@@ -123,14 +128,15 @@ class PartitionedOptimizer(ZeroRedundancyOptimizer):
                 # An owner is for good, since it holds the state.
                 owner = self._owners.setdefault(parameter, loads.index(min(loads)))
                 loads[owner] += parameter.numel() if parameter.requires_grad else 1
-            self._partition_parameters_cache = [
-                [
-                    {**group, "params": [p for p in group["params"] if self._owners[p] == rank]}
-                    for group in self.param_groups
-                ]
-                for rank in range(self.world_size)
-            ]
+            self._partition_parameters_cache = list(map(self._groups_of, range(self.world_size)))
         return self._partition_parameters_cache
+
+    def _groups_of(self, rank: int) -> list[dict[str, Any]]:
+        groups = []
+        for group in self.param_groups:
+            owned = [parameter for parameter in group["params"] if self._owners[parameter] == rank]
+            groups.append({**group, "params": owned})
+        return groups
 
     def _sync_params(self) -> None:
         shards: list[list[torch.Tensor]] = [[] for _ in range(self.world_size)]

@@ -1,4 +1,14 @@
-"""Open the checkpoints that fairscale left behind, with no GPU, process group or fairscale."""
+"""Open the checkpoints that fairscale left behind, with no GPU, process group or fairscale.
+
+`_run` drives a conversion. No tensor is assembled on the way: each stays `Pieces` of the mapped files until written.
+
+1. `_sources` sorts the files into model-parallel parts. Most checkpoints have one.
+2. `_reading` makes a `Checkpoint` of each part: it loads the ranks (`_ranks`), finds the state dicts (`_find_models`),
+   and merges them (`_merge_model`, `_merge_optimizer`).
+3. `_parts` checks the parts against each other and a `Blueprint`, which `_llama` or `_factory` gives.
+4. `_cutting` makes another number of parts, and `_reshard` another number of ranks.
+5. `_formats` plans the output, `_output` puts it in place, and `_describe` reports.
+"""
 
 import os
 import warnings

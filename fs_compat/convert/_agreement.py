@@ -9,6 +9,7 @@ from typing import Any
 from fs_compat._shards.pieces import Pieces, looks_constant
 from fs_compat.convert import _names
 from fs_compat.convert._blueprint import Blueprint, Cut
+from fs_compat.convert._cutting import part_shape
 from fs_compat.convert._report import ConvertError, some
 from fs_compat.convert._tree import same_value
 
@@ -28,9 +29,10 @@ def agreed_cuts(states: Sequence[State], labels: Sequence[str], blueprint: Bluep
     for name in states[0]:
         if name not in cuts:
             _check_uncut(name, states, labels, blueprint)
-    telling = [name for name in cuts if not looks_constant(next(states[0][name].blocks()))]
-    _refuse_repeats(states, labels, telling)
-    for name in telling:
+    # Fresh biases are the same in every part, and prove nothing.
+    distinctive = [name for name in cuts if not looks_constant(next(states[0][name].blocks()))]
+    _refuse_repeats(states, labels, distinctive)
+    for name in distinctive:
         # With no model to give its whole shape, a plain layer in a parallel one's place would be doubled.
         is_inferred = name not in blueprint.uncut and not cuts[name].heads
         if is_inferred and len(states) > 1 and all(same(states[0][name], state[name]) for state in states[1:]):
@@ -57,12 +59,11 @@ def check_new_count(cuts: Mapping[str, Cut], count: int) -> None:
         for block in cut.blocks:
             if block % count:
                 size = f"blocks of {block}" if len(cut.blocks) > 1 else block
-                raise ConvertError(
-                    f"{name!r} has {size} {('rows', 'columns')[cut.dim]}, which {count} parts do not divide"
-                )
+                lines = ("rows", "columns")[cut.dim]
+                raise ConvertError(f"{name!r} has {size} {lines}, which {count} parts do not divide")
 
 
-def same(first: Any, second: Any) -> bool:
+def same(first: object, second: object) -> bool:
     if isinstance(first, Pieces) and isinstance(second, Pieces):
         return first.equals(second)
     return same_value(first, second)
@@ -90,7 +91,7 @@ def _refuse_unsupported(state: State, label: str, blueprint: Blueprint) -> None:
 
 
 def _require_same_tensors(state: State, label: str, first: State, first_label: str) -> None:
-    def described(value: Any) -> str:
+    def described(value: object) -> str:
         return f"{value.dtype} of shape {value.shape}" if isinstance(value, Pieces) else type(value).__name__
 
     foreign = f"{label} is not a model-parallel part of the same model as {first_label}"
@@ -124,11 +125,10 @@ def check_count(state: State, labels: Sequence[str], blueprint: Blueprint) -> No
         if name not in state:
             continue
         shape = state[name].shape
-        whole = (*shape[: cut.dim], cut.length, *shape[cut.dim + 1 :])
-        count = cut.length // shape[cut.dim] if len(shape) > cut.dim and shape[cut.dim] else 0
+        count = _count_of_parts(shape, cut)
         counts.add(count)
-        fits = count and cut.length == count * shape[cut.dim] and not any(block % count for block in cut.blocks)
-        if not fits or len(counts) > 1 or whole != blueprint.uncut.get(name, whole):
+        whole = part_shape(shape, cut, count=1)
+        if not count or len(counts) > 1 or whole != blueprint.uncut.get(name, whole):
             raise ConvertError(
                 f"{name!r} has the shape {shape} in {labels[0]}, which does not fit the whole model's "
                 f"{blueprint.uncut.get(name, whole)}, by {blueprint.source}. That is another model's"
@@ -136,11 +136,21 @@ def check_count(state: State, labels: Sequence[str], blueprint: Blueprint) -> No
     if counts and (needed := counts.pop()) != len(labels):
         fault = "repeated, or belongs to another checkpoint"
         if len(labels) < needed:
-            fault = f"missing, such as {_names.part_name([Path(label) for label in labels], len(labels))}"
+            fault = f"missing, such as {_names.part_name(list(map(Path, labels)), len(labels))}"
         raise ConvertError(
             f"a model-parallel part is {fault}: by {blueprint.source} the tensors were cut in {needed}, "
             f"but the parts given are {some(labels, 9)}"
         )
+
+
+def _count_of_parts(shape: tuple[int, ...], cut: Cut) -> int:
+    """How many tensors of this shape make the whole, or 0 if no number does."""
+    if len(shape) <= cut.dim or not shape[cut.dim]:
+        return 0
+    count, remainder = divmod(cut.length, shape[cut.dim])
+    if remainder or not count or any(block % count for block in cut.blocks):
+        return 0
+    return count
 
 
 def _check_uncut(name: str, states: Sequence[State], labels: Sequence[str], blueprint: Blueprint) -> None:
@@ -164,7 +174,7 @@ def _check_uncut(name: str, states: Sequence[State], labels: Sequence[str], blue
         )
 
 
-def _refuse_repeats(states: Sequence[State], labels: Sequence[str], telling: Sequence[str]) -> None:
+def _refuse_repeats(states: Sequence[State], labels: Sequence[str], distinctive: Sequence[str]) -> None:
     for earlier, later in itertools.combinations(range(len(states)), 2):
-        if telling and all(states[earlier][name].equals(states[later][name]) for name in telling):
+        if distinctive and all(states[earlier][name].equals(states[later][name]) for name in distinctive):
             raise ConvertError(f"{labels[later]} repeats {labels[earlier]}: they hold the same weights")

@@ -12,9 +12,8 @@ from typing import IO, Any
 
 import torch
 
-from fs_compat._shards.pieces import BLOCK_BYTES, Pieces
+from fs_compat._shards.pieces import BLOCK_BYTES, Pieces, as_pieces
 from fs_compat._torch.checkpoint_files import storage_class, tensor_recipe
-from fs_compat.convert._models import as_pieces
 
 Advance = Callable[[int], None]
 _ALIGNMENT = 64  # of each record, so that `torch.load(mmap=True)` gives aligned tensors
@@ -41,13 +40,13 @@ class _Pickler(pickle.Pickler):
         super().__init__(file, protocol=2)  # the one that `weights_only=True` reads
         self.tensors: list[Pieces] = []
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if not isinstance(tensor := as_pieces(value), Pieces):
             return NotImplemented
         self.tensors.append(tensor)
         return tensor_recipe(_Storage(len(self.tensors) - 1, tensor), tensor.shape, tensor.dtype)
 
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: object) -> Any:
         if not isinstance(value, _Storage):
             return None
         kind = storage_class(value.tensor.dtype)
@@ -58,7 +57,7 @@ class _Pickler(pickle.Pickler):
 class Archive:
     """One value, pickled and ready to be written."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self._pickle = io.BytesIO()
         pickler = _Pickler(self._pickle)
         pickler.dump(value)

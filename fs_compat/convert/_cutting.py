@@ -16,18 +16,18 @@ from fs_compat.convert._optimizer import Optimizer
 
 
 @dataclass(frozen=True)
-class Share:
+class NewPart:
     """Part `index` of `count`."""
 
     index: int
     count: int
 
 
-def cut_tensor(parts: Sequence[Pieces], cut: Cut, share: Share) -> Pieces:
-    if len(parts) == share.count:
-        return parts[share.index]
-    shape, dtype = part_shape(parts[0].shape, cut, share.count), parts[0].dtype
-    spans = list(_spans(cut, len(parts), share))
+def cut_tensor(parts: Sequence[Pieces], cut: Cut, new: NewPart) -> Pieces:
+    if len(parts) == new.count:
+        return parts[new.index]
+    shape, dtype = part_shape(parts[0].shape, cut, new.count), parts[0].dtype
+    spans = list(_spans(cut, len(parts), new))
     if cut.dim == 0:
         width = math.prod(shape[1:])
         runs = [parts[part].cut(span.start * width, (len(span) * width,)) for part, span in spans]
@@ -39,17 +39,17 @@ def cut_tensor(parts: Sequence[Pieces], cut: Cut, share: Share) -> Pieces:
     return Pieces.by_rows(read_rows, shape, dtype)
 
 
-def _spans(cut: Cut, old_count: int, share: Share) -> Iterator[tuple[int, range]]:
+def _spans(cut: Cut, old_count: int, new: NewPart) -> Iterator[tuple[int, range]]:
     """Which of the old parts' rows or columns make the new part, in order."""
     offset = 0  # of the block in each old part
     for block in cut.blocks:
-        old, new = block // old_count, block // share.count
+        old_length, new_length = block // old_count, block // new.count
         for part in range(old_count):
-            start = max(share.index * new - part * old, 0)
-            stop = min((share.index + 1) * new - part * old, old)
+            start = max(new.index * new_length - part * old_length, 0)
+            stop = min((new.index + 1) * new_length - part * old_length, old_length)
             if start < stop:
                 yield part, range(offset + start, offset + stop)
-        offset += old
+        offset += old_length
 
 
 def part_shape(shape: tuple[int, ...], cut: Cut | None, count: int) -> tuple[int, ...]:
@@ -66,36 +66,33 @@ def _cut_backing(backing: Backing, cuts: Mapping[str, Cut], count: int) -> Backi
 
 
 def cut_layout(layout: Layout, cuts: Mapping[str, Cut], count: int) -> Layout:
-    units = []
-    for unit in layout.units:
-        units.append(replace(unit, backings=tuple(_cut_backing(backing, cuts, count) for backing in unit.backings)))
-    return replace(layout, units=tuple(units))
+    return layout.map_backings(lambda backing: _cut_backing(backing, cuts, count))
 
 
-def cut_model(parts: Sequence[Model], cuts: Mapping[str, Cut], share: Share, records: Mapping[str, Any]) -> Model:
+def cut_model(parts: Sequence[Model], cuts: Mapping[str, Cut], new: NewPart, records: Mapping[str, Any]) -> Model:
     first = parts[0]
     state = dict(first.state)
     made: dict[Pieces, Pieces] = {}  # Tied names go on sharing one tensor.
     for name, tensor in first.state.items():
         if name in cuts:
             if tensor not in made:
-                made[tensor] = cut_tensor([part.state[name] for part in parts], cuts[name], share)
+                made[tensor] = cut_tensor([part.state[name] for part in parts], cuts[name], new)
             state[name] = made[tensor]
     versions = dict(module_versions(first.state))
     for module, record in records.items():
         versions[module] = {**versions.get(module, {}), **record}
-    layout = first.layout and cut_layout(first.layout, cuts, share.count)
+    layout = first.layout and cut_layout(first.layout, cuts, new.count)
     return replace(first, state=with_module_versions(state, versions), layout=layout)
 
 
-def cut_optimizer(parts: Sequence[Optimizer], cuts: Mapping[str, Cut], share: Share) -> Optimizer:
+def cut_optimizer(parts: Sequence[Optimizer], cuts: Mapping[str, Cut], new: NewPart) -> Optimizer:
     first = parts[0]
     state = {name: dict(entry) for name, entry in first.state.items()}
     for name in state.keys() & cuts.keys():
         for key, value in first.state[name].items():
             if isinstance(value, Pieces):
-                state[name][key] = cut_tensor([part.state[name][key] for part in parts], cuts[name], share)
+                state[name][key] = cut_tensor([part.state[name][key] for part in parts], cuts[name], new)
     groups = []
     for group in first.groups:
-        groups.append([replace(slot, backing=_cut_backing(slot.backing, cuts, share.count)) for slot in group])
+        groups.append([replace(tensor, backing=_cut_backing(tensor.backing, cuts, new.count)) for tensor in group])
     return replace(first, state=state, groups=groups)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fs_compat._containers import children
+from fs_compat._shards.merge import odd_one_out
 from fs_compat.convert._optimizer import is_optimizer
 from fs_compat.convert._report import ConvertError, some
 from fs_compat.convert._tree import KeyPath, replaced, show
@@ -29,31 +30,32 @@ _NO_COINCIDENCE = 1000  # elements
 
 
 def refuse_mixed(
-    trees: Sequence[Any], files: Sequence[Path], skipped: Collection[KeyPath], are_parts: bool = False
+    trees: Sequence[object], files: Sequence[Path], skipped: Collection[KeyPath], are_parts: bool = False
 ) -> bool:
-    """Return whether the files, which are ranks or else model-parallel parts, hold a count of steps. It then agrees."""
+    """Refuse ranks, or model-parallel parts, whose counts disagree. Return whether any is a count of steps."""
     counts = [dict(_counts(tree, (), skipped)) for tree in trees]
-    shared = [path for path in counts[0] if all(path in own for own in counts)]
-    for path in shared:
-        values = [own[path] for own in counts]
-        if are_parts and _TENSOR_PART.fullmatch(path[-1]) and len(set(values)) > 1:
-            if values != list(range(len(files))):
-                raise ConvertError(
-                    f"{some(files, 8)} are not parts in order: their {show(path)!r} is {some(values, 8)}"
-                )
+    has_step_count = False
+    for path in counts[0]:
+        values = [own[path] for own in counts if path in own]
+        if len(values) < len(counts):
             continue
-        usual = values.index(max(values, key=values.count))
-        for rank, value in enumerate(values):
-            if value != values[usual]:
-                other = "checkpoint" if _STEP.fullmatch(path[-1]) else "model-parallel part"
-                raise ConvertError(
-                    f"{files[rank]} is from another {other} than {files[usual]}: "
-                    f"its {show(path)!r} is {value}, not {values[usual]}"
-                )
-    return any(_STEP.fullmatch(path[-1]) for path in shared)
+        is_step_count = bool(_STEP.fullmatch(path[-1]))
+        has_step_count |= is_step_count
+        if len(set(values)) == 1:
+            continue
+        if not (are_parts and _TENSOR_PART.fullmatch(path[-1])):
+            odd, usual = odd_one_out(values)
+            other = "checkpoint" if is_step_count else "model-parallel part"
+            raise ConvertError(
+                f"{files[odd]} is from another {other} than {files[usual]}: "
+                f"its {show(path)!r} is {values[odd]}, not {values[usual]}"
+            )
+        if values != list(range(len(files))):
+            raise ConvertError(f"{some(files, 8)} are not parts in order: their {show(path)!r} is {some(values, 8)}")
+    return has_step_count
 
 
-def renumbered(trees: Sequence[Any], skipped: Collection[KeyPath], index: int, count: int) -> Any:
+def renumbered(trees: Sequence[object], skipped: Collection[KeyPath], index: int, count: int) -> object:
     """The first part's tree, with the entries that say which part it is, and of how many, set for a new part."""
     changes = {}
     for path, value in _counts(trees[0], (), skipped):
@@ -64,7 +66,8 @@ def renumbered(trees: Sequence[Any], skipped: Collection[KeyPath], index: int, c
     return replaced(trees[0], changes)
 
 
-def _counts(tree: Any, path: KeyPath, skipped: Collection[KeyPath]) -> Iterator[tuple[KeyPath, int]]:
+def _counts(tree: object, path: KeyPath, skipped: Collection[KeyPath]) -> Iterator[tuple[KeyPath, int]]:
+    """The entries that number a step or a model-parallel part."""
     if path in skipped:
         return
     for key, value in children(tree).items():
@@ -81,21 +84,26 @@ def _counts(tree: Any, path: KeyPath, skipped: Collection[KeyPath]) -> Iterator[
 def _whole_number(value: Any) -> int | None:
     if getattr(value, "shape", None) in ((), (1,)):  # torch's or numpy's
         value = value.item()
-    return int(value) if type(value) is int or (type(value) is float and value.is_integer()) else None
+    if type(value) is int or (type(value) is float and value.is_integer()):
+        return int(value)
+    return None
 
 
-def looks_like_shards(value: Any, shard_sizes: Sequence[int], parameters: int, ranks: int) -> bool:
+def looks_like_shards(value: object, shard_sizes: Sequence[int], parameters: int, ranks: int) -> bool:
     """Whether these are copies of one rank's `model.parameters()`, as a moving average keeps them.
 
     `shard_sizes` is empty beside a full state dict, and `ranks` is then 1 if only one rank saved.
     """
-    tensors = (
-        [value] if isinstance(value, torch.Tensor) else [item for item in children(value).values() if item is not None]
-    )
-    if not all(isinstance(item, torch.Tensor) and item.is_floating_point() and item.dim() == 1 for item in tensors):
-        return False
-    sizes = [len(tensor) for tensor in tensors]
-    if not (total := sum(sizes)):
+    tensors = [value] if isinstance(value, torch.Tensor) else list(children(value).values())
+    sizes = []
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point() or tensor.dim() != 1:
+            return False
+        sizes.append(len(tensor))
+    total = sum(sizes)
+    if not total:
         return False
     if shard_sizes:
         fits = Counter(sizes) <= Counter(shard_sizes) or sizes == [sum(shard_sizes)]
@@ -104,4 +112,5 @@ def looks_like_shards(value: Any, shard_sizes: Sequence[int], parameters: int, r
         ranks = round(parameters / total)
         if 10 * ranks * len(sizes) > total:  # Anything this small divides the model, give or take its padding.
             return False
-    return ranks > 1 and 0 <= total * ranks - parameters < ranks * len(sizes)
+    padding = total * ranks - parameters
+    return ranks > 1 and 0 <= padding < ranks * len(sizes)  # Each tensor has less than one element of it for a rank.

@@ -65,6 +65,7 @@ def blueprint_of(factory: Factory) -> Blueprint:
 
 
 def _answer(factory: Factory, sender: Connection) -> None:
+    """In the child: send the blueprint, or the text of an error."""
     answer: Blueprint | str
     try:
         answer = _read(_build(factory), name_of(factory))
@@ -152,7 +153,7 @@ def _read_layer(path: str, modules: dict[str, nn.Module], blueprint: Blueprint) 
         )
 
 
-def _blocks(path: str, length: int, stride: Any) -> tuple[int, ...]:
+def _blocks(path: str, length: int, stride: object) -> tuple[int, ...]:
     if isinstance(stride, int) and stride > 0 and length % stride == 0:
         return (length // stride,) * stride
     if isinstance(stride, tuple | list) and sum(stride) == length and min(stride) > 0:

@@ -14,7 +14,7 @@ from fs_compat.convert._blueprint import PASS_MODEL, Blueprint, Cut
 PARAMS_FILE = "params.json"
 _EMBEDDING = "tok_embeddings.weight"
 _RECORD = "model_parallel_dim"  # Merging loses the one sure sign of the embedding's cut, so the output keeps it.
-_WHOLE = -1
+_ROWS, _COLUMNS, _WHOLE = 0, 1, -1  # how a tensor is cut
 _LAYER = re.compile(r"(?:layers\.\d+\.(?:attention\.(w[qkvo])|feed_forward\.(w[123]))|(output))\.(weight|bias)")
 _UNCUT = re.compile(r"(layers\.\d+\.(attention|ffn)_)?norm\.weight|(.+\.)?rope\.freqs")
 
@@ -32,6 +32,7 @@ def llama_blueprint(folder: Path, state: Mapping[str, Any]) -> Blueprint:
         cause = getattr(error, "strerror", error)
         return Blueprint(advice=f"{file} cannot be read ({cause}). Put Llama's own there. Or: {PASS_MODEL}")
     dim, heads, head_dim = params["dim"], params["n_heads"], params["head_dim"]
+    # Each part's attention reads the features of its own heads, so the width of `wo` counts the parts.
     parts, remainder = divmod(heads * head_dim, projection[1])
     if remainder or projection[0] != dim:
         advice = f"{file} is another model's: {heads} heads and a dim of {dim} do not fit a 'wo' of {projection}"
@@ -41,7 +42,7 @@ def llama_blueprint(folder: Path, state: Mapping[str, Any]) -> Blueprint:
     for name, shape in shapes.items():
         if found := _LAYER.fullmatch(name):
             layer = found[1] or found[2] or found[3]
-            along = int(layer in ("wo", "w2"))
+            along = _COLUMNS if layer in ("wo", "w2") else _ROWS
             if along >= len(shape):  # a row layer's bias
                 blueprint.uncut[name] = (dim,)
             elif layer in head_counts:
@@ -81,35 +82,36 @@ def _add_embedding(
 ) -> None:
     """Llama 1 and 2 cut it by columns, and Llama 3 by rows."""
     rows, columns = shapes[_EMBEDDING]
-    cuts = [Cut(0, (rows * parts,)), Cut(1, (params["dim"],))]
+    cuts = {_ROWS: Cut(_ROWS, (rows * parts,)), _COLUMNS: Cut(_COLUMNS, (params["dim"],))}
     is_plain = columns == params["dim"] and rows == parts * shapes.get("output.weight", (0,))[0]
     if is_plain and (parts > 1 or recorded == _WHOLE):  # an nn.Embedding
         blueprint.uncut[_EMBEDDING] = rows, columns
         blueprint.records["tok_embeddings"] = {_RECORD: _WHOLE}
         return
     if parts > 1:
-        along = int(columns != params["dim"])
-    elif recorded in (0, 1):
+        along = _ROWS if columns == params["dim"] else _COLUMNS
+    elif recorded in (_ROWS, _COLUMNS):
         along = recorded
-    elif (along := _dim_by_release(params, shapes)) < 0:
+    elif (by_release := _cut_by_release(params, shapes)) is None:
         blueprint.cuts[_EMBEDDING] = replace(
-            cuts[0],
+            cuts[_ROWS],
             doubt=f"Llama 2 cuts it by columns and Llama 3 by rows, and {blueprint.source} could be either's. Give it "
             f'Llama 2\'s "vocab_size": -1 or Llama 3\'s "rope_theta": 500000.0 if that is true. Or: {PASS_MODEL}',
         )
         return
     else:
+        along = by_release
         style = ("rows, as in Llama 3", "columns, as in Llama 1 and 2")[along]
         blueprint.notes.append(f"by {blueprint.source}, the token embedding is cut by {style}")
     blueprint.cuts[_EMBEDDING] = cuts[along]
     blueprint.records["tok_embeddings"] = {_RECORD: along}
 
 
-def _dim_by_release(params: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> int:
-    """For a model in one part, from what only one release has. -1 if there are signs of both, or of neither."""
+def _cut_by_release(params: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> int | None:
+    """For a model in one part, from what only one release has. None if there are signs of both, or of neither."""
     tokens = shapes[_EMBEDDING][0]
     is_older = params.get("vocab_size") == -1 or "rope.freqs" in shapes or tokens in (32000, 32016)
     is_third = params.get("rope_theta") == 500000 or "use_scaled_rope" in params or tokens == 128256
     if is_older == is_third:
-        return -1
-    return int(is_older)
+        return None
+    return _COLUMNS if is_older else _ROWS

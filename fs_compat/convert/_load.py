@@ -22,6 +22,7 @@ TORCH_SHARDS = (
 
 
 def load_file(path: Path, trust_pickle: bool, made_plain: MadePlain, check_sums: bool = True) -> Any:
+    """Unless the pickle is trusted, objects of other classes come as plain data, and `made_plain` lists them."""
     unpickler = pickle.Unpickler if trust_pickle else DataUnpickler
     try:
         with warnings.catch_warnings():

@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -20,9 +20,21 @@ _OWN_TO_A_RANK = re.compile(r"(rank|shard|node|host|gpu|pid|seed|loss|acc)$")
 
 
 class _Number(NamedTuple):
-    label: str
+    """One number in a file's absolute path."""
+
+    label: str  # the last words before it
     place: int  # among the numbers after one label, as in "checkpoint_3_1000"
-    found: re.Match[str]
+    before: str  # all of the path up to it
+    digits: str
+    after: str
+
+
+class _Column(NamedTuple):
+    """A number that every file's path has."""
+
+    label: str
+    place: int
+    values: list[int]
 
 
 def refuse_mixed(files: Sequence[Path], ranks: int) -> None:
@@ -37,7 +49,7 @@ def refuse_mixed(files: Sequence[Path], ranks: int) -> None:
 
 def refuse_other_steps(files: Sequence[Path], ranks: int) -> None:
     varying = _varying(files)
-    for (label, place, _), values in varying.items():
+    for label, place, values in varying:
         is_the_rank = len(varying) == 1 and set(values) == set(range(ranks))  # as in "last_step_0.pt"
         if _STEP.search(label) and not place and not is_the_rank:
             odd = _odd_one(files, values)
@@ -72,32 +84,36 @@ def names_a_part(file: Path) -> bool:
 def part_name(files: Sequence[Path], index: int, shard: int | None = None) -> str:
     """What a part's file is called, in the style of `files`."""
     ending = "" if shard is None else f"-shard{shard}"
-    if (found := _part_in_name(files[0])) is None:
+    number = _part_in_name(files[0])
+    if number is None:
         return f"model_part-{index}{ending}{files[0].suffix}"
-    before, after = found.string[: found.start(2)], found.string[found.end(2) :]
-    before, after = _SHARD_IN_NAME.sub("", Path(f"{before}0").name[:-1]), _SHARD_IN_NAME.sub("", after)
-    name = Path(f"{before.lstrip('-_')}{index:0{len(found[2]) if found[2][0] == '0' else 1}}{after}")
+    start_of_name = Path(f"{number.before}0").name[:-1]  # Without the 0, a name that starts with the number has none.
+    before = _SHARD_IN_NAME.sub("", start_of_name).lstrip("-_")
+    after = _SHARD_IN_NAME.sub("", number.after)
+    width = len(number.digits) if number.digits.startswith("0") else 1
+    name = Path(f"{before}{index:0{width}}{after}")
     return f"{name.stem}{ending}{name.suffix}"
 
 
-def _part_in_name(file: Path) -> re.Match[str] | None:
-    for label, place, found in _numbers(file):
-        is_in_name = found.start(2) >= len(found.string) - len(file.name)
-        if is_in_name and not place and (_TENSOR_PART.search(label) or _ANY_PART.search(label)):
-            return found
+def _part_in_name(file: Path) -> _Number | None:
+    for number in _numbers(file):
+        is_in_name = len(number.digits + number.after) <= len(file.name)  # and not in a folder's
+        is_of_a_part = _TENSOR_PART.search(number.label) or _ANY_PART.search(number.label)
+        if is_in_name and is_of_a_part and not number.place:
+            return number
     return None
 
 
 def _part_numbers(files: Sequence[Path], kind: re.Pattern[str]) -> list[int]:
-    names_ranks = any(_RANK.search(label) for label, _, _ in _columns(files))
-    for (label, place, _), values in _varying(files).items():
+    names_ranks = any(_RANK.search(column.label) for column in _columns(files))
+    for label, place, values in _varying(files):
         if not place and (kind.search(label) or (names_ranks and _ANY_PART.search(label))):
             return values
     return []
 
 
-def _varying(files: Sequence[Path]) -> dict[tuple[str, int, int], list[int]]:
-    return {key: values for key, values in _columns(files).items() if len(set(values)) > 1}
+def _varying(files: Sequence[Path]) -> list[_Column]:
+    return [column for column in _columns(files) if len(set(column.values)) > 1]
 
 
 def _odd_one(files: Sequence[Path], values: Sequence[int]) -> Path:
@@ -107,7 +123,7 @@ def _odd_one(files: Sequence[Path], values: Sequence[int]) -> Path:
 def unexplained_difference(files: Sequence[Path]) -> Path | None:
     """A file whose name differs from the first's in a number that may be a step, besides its rank."""
     varying = _varying(files)
-    for (label, _, _), values in varying.items():
+    for label, _, values in varying:
         if len(varying) > 1 and not _counts_from_zero(values) and not _OWN_TO_A_RANK.search(label):
             return _odd_one(files, values)
     return None
@@ -123,39 +139,44 @@ def other_ranks(file: Path) -> list[Path]:
 
 
 def _siblings(file: Path, kind: re.Pattern[str]) -> list[Path]:
-    for label, place, found in _numbers(file):
+    """The files on disk whose paths differ from this one's only in a number of that kind."""
+    for label, place, before, digits, after in _numbers(file):
         if place or not kind.search(label):
             continue
-        before, after = found.string[: found.start(2)], found.string[found.end(2) :]
         numbered = {}
         for name in glob.glob(f"{glob.escape(before)}*{glob.escape(after)}"):
             if (number := name.removeprefix(before).removesuffix(after)).isdecimal():
                 numbered[int(number)] = Path(name)
         if len(numbered) > 1 and _counts_from_zero(numbered):  # "tp2" beside "tp4" is a size, and not a part.
-            return [path for number, path in sorted(numbered.items()) if number != int(found[2])]
+            return [path for number, path in sorted(numbered.items()) if number != int(digits)]
     return []
 
 
 def _numbers(file: Path) -> Iterator[_Number]:
+    path = str(file.absolute())
     label, place = "", 0
-    for found in re.finditer(r"([^0-9]*)([0-9]+)", str(file.absolute())):
-        if words := re.findall("[a-z]+", found[1].lower()):
+    for found in re.finditer(r"([^0-9]*)([0-9]+)", path):
+        text, digits = found.groups()
+        if words := re.findall("[a-z]+", text.lower()):
             label, place = " ".join(words[-3:]), 0
-        yield _Number(label, place, found)
+        yield _Number(label, place, path[: found.start(2)], digits, path[found.end() :])
         place += 1
 
 
-def _columns(files: Sequence[Path]) -> dict[tuple[str, int, int], list[int]]:
-    """Every file's value of each number that they all have, by its label, place and repetition."""
-    columns: dict[tuple[str, int, int], list[int]] = defaultdict(list)
+def _columns(files: Sequence[Path]) -> list[_Column]:
+    values_of: dict[tuple[str, int, int], list[int]] = defaultdict(list)
     for file in files:
-        earlier: list[tuple[str, int]] = []
-        for label, place, found in _numbers(file):
+        repeats: Counter[tuple[str, int]] = Counter()  # as in "step_5/step_5.pt"
+        for label, place, _, digits, _ in _numbers(file):
             if step := _STEP.search(label):
                 label = step[0]  # "model_step2" is compared with "optimizer_step3".
-            columns[label, place, earlier.count((label, place))].append(int(found[2]))
-            earlier.append((label, place))
-    return {key: values for key, values in columns.items() if len(values) == len(files)}
+            values_of[label, place, repeats[label, place]].append(int(digits))
+            repeats[label, place] += 1
+    columns = []
+    for (label, place, _), values in values_of.items():
+        if len(values) == len(files):
+            columns.append(_Column(label, place, values))
+    return columns
 
 
 def _counts_from_zero(values: Collection[int]) -> bool:

@@ -56,7 +56,8 @@ def check_target(output: Output, target: Path, inputs: Iterable[Path], force: bo
 def _refuse_other_files(output: Output, target: Path) -> None:
     """Not even --force removes a file, unless the output has one of the same name."""
     if target.is_dir():
-        if others := sorted(path.name for path in target.iterdir() if path.is_dir() or path.name not in output.names):
+        others = sorted(path.name for path in target.iterdir() if path.is_dir() or path.name not in output.names)
+        if others:
             raise ConvertError(
                 f"{target} holds files that this conversion would not write ({some(others)}). "
                 "Choose another name, or remove them yourself"
@@ -87,7 +88,7 @@ def write_output(output: Output, target: Path, progress: Callable[[int, int], No
             _try_to_lock(lock)
             new, old = Path(scratch, "new"), Path(scratch, "old")
             output.write(new, advance)
-            size = sum(_sync(file) for file in (new.iterdir() if new.is_dir() else [new]))
+            size = _sync(new)
             _refuse_other_files(output, target)  # Some may have come since the first look.
             if target.exists() and (target.is_dir() or new.is_dir()):  # Only a file can be renamed over a file.
                 target.rename(old)
@@ -132,7 +133,9 @@ def _try_to_lock(file: IO[str]) -> bool:
 
 
 def _sync(path: Path) -> int:
-    """People delete the shards once a conversion has succeeded."""
+    """People delete the shards once a conversion has succeeded. Return the size of the file or folder."""
+    if path.is_dir():
+        return sum(map(_sync, path.iterdir()))
     with path.open("r+b") as file:
         os.fsync(file.fileno())
     return path.stat().st_size

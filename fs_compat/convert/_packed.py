@@ -30,7 +30,7 @@ class _NoFormError(Exception):
 
 
 class _Packed(Mapping[Any, Any]):
-    def __init__(self, form: dict[Any, Any], memory: Any, offsets: "array[int]") -> None:
+    def __init__(self, form: dict[Any, Any], memory: object, offsets: "array[int]") -> None:
         self._form, self._memory, self._offsets = form, memory, offsets
         vars(self).update(getattr(form, "__dict__", {}))  # a state dict's module versions
 
@@ -49,11 +49,12 @@ class _Packed(Mapping[Any, Any]):
     def __len__(self) -> int:
         return len(self._form)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle as the dict that this stands for."""
         return type(self._form), (), getattr(self._form, "__dict__", None) or None, None, iter(self.items())
 
 
-def packed(tree: Any, forms: list[dict[Any, Any]]) -> Any:
+def packed(tree: object, forms: list[dict[Any, Any]]) -> object:
     """`tree` with its weights and optimizer state packed. All its tensors must lie in one mapped file.
 
     `forms` are those of the earlier ranks, and new ones are added to it.
@@ -70,16 +71,21 @@ def packed(tree: Any, forms: list[dict[Any, Any]]) -> Any:
             continue
         if form not in forms:
             forms.append(form)
-        start = min(tensor.data_ptr() for tensor in tensors)
-        end = max(tensor.data_ptr() + tensor.nbytes for tensor in tensors)
-        memory = (ctypes.c_char * (end - start)).from_address(start)
-        vars(memory)["owner"] = tensors[0]  # Any one tensor keeps the whole file mapped.
-        offsets = array("q", (tensor.data_ptr() - start for tensor in tensors))
-        tree = replaced(tree, {path: _Packed(forms[forms.index(form)], memory, offsets)})
+        tree = replaced(tree, {path: _pack(forms[forms.index(form)], tensors)})
     return tree
 
 
-def _form_of(value: Any, tensors: list[torch.Tensor]) -> Any:
+def _pack(form: dict[Any, Any], tensors: list[torch.Tensor]) -> _Packed:
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    start = min(addresses)
+    end = max(tensor.data_ptr() + tensor.nbytes for tensor in tensors)
+    memory = (ctypes.c_char * (end - start)).from_address(start)
+    vars(memory)["owner"] = tensors[0]  # Any one tensor keeps the whole file mapped.
+    return _Packed(form, memory, array("q", [address - start for address in addresses]))
+
+
+def _form_of(value: object, tensors: list[torch.Tensor]) -> Any:
+    """A copy with blanks in place of the tensors, which are added to `tensors`."""
     if isinstance(value, dict):
         return with_children(value, {key: _form_of(child, tensors) for key, child in value.items()})
     if isinstance(value, int | float | str | None):

@@ -12,12 +12,13 @@ from fs_compat._shards.metadata import Backing, Layout, UnitLayout
 from fs_compat._shards.pieces import Pieces
 from fs_compat.convert import _agreement, _entries
 from fs_compat.convert._blueprint import Blueprint, Cut
-from fs_compat.convert._checkpoint import Checkpoint, count_parameters, largest_model, note_entries, note_groups
-from fs_compat.convert._cutting import Share, cut_model, cut_optimizer
+from fs_compat.convert._checkpoint import Checkpoint
+from fs_compat.convert._cutting import NewPart, cut_model, cut_optimizer
+from fs_compat.convert._merge_optimizer import merge_optimizer
 from fs_compat.convert._models import Model
-from fs_compat.convert._optimizer import Optimizer, UnnamedError, is_elementwise, is_optimizer, read_optimizer
+from fs_compat.convert._optimizer import Optimizer, UnnamedError, is_elementwise, is_optimizer, parameter_keys
 from fs_compat.convert._report import ConvertError, some
-from fs_compat.convert._tree import ABSENT, KeyPath, find, get, replaced, same_value, show
+from fs_compat.convert._tree import ABSENT, KeyPath, all_same, find, get, same_value, show, without
 
 
 @dataclass
@@ -38,38 +39,47 @@ class Parts:
 
     @property
     def files(self) -> list[Path]:
-        return [file for checkpoint in self.checkpoints for file in checkpoint.files]
+        files = []
+        for checkpoint in self.checkpoints:
+            files += checkpoint.files
+        return files
 
     @property
     def inputs(self) -> set[Path]:
-        return {*self.files, *(file for checkpoint in self.checkpoints for file in checkpoint.other_files)}
+        files = set(self.files)
+        for checkpoint in self.checkpoints:
+            files.update(checkpoint.other_files)
+        return files
 
-    def take(self, share: Share) -> Checkpoint:
+    def merged(self) -> Checkpoint:
+        return self.take(NewPart(0, 1))
+
+    def take(self, new: NewPart) -> Checkpoint:
         """A part, as if it had been read from files."""
-        if share.count == len(self.checkpoints) == 1:
+        if new.count == len(self.checkpoints) == 1:
             return self.checkpoints[0]
         first = self.checkpoints[0]
         models = []
         for model in first.models:
             if model.path in self.cuts:
-                records = self.blueprint.records if share.count == 1 else {}
-                model = cut_model(_models_at(self, model.path), self.cuts[model.path], share, records)
+                records = self.blueprint.records if new.count == 1 else {}
+                model = cut_model(_models_at(self, model.path), self.cuts[model.path], new, records)
             models.append(model)
         optimizers = []
         for optimizer in first.optimizers:
             if optimizer.path in self.cuts:
-                optimizer = cut_optimizer(_optimizers_at(self, optimizer.path), self.cuts[optimizer.path], share)
+                optimizer = cut_optimizer(_optimizers_at(self, optimizer.path), self.cuts[optimizer.path], new)
             optimizers.append(optimizer)
-        tree = _entries.renumbered(self.trees, self.cuts, share.index, share.count)
+        tree = _entries.renumbered(self.trees, self.cuts, new.index, new.count)
         return replace(first, trees=[tree, *first.trees[1:]], models=models, optimizers=optimizers)
 
 
 def match_parts(
-    checkpoints: list[Checkpoint], blueprint: Blueprint, new_count: int, order: Sequence[str] | None
+    checkpoints: list[Checkpoint], blueprint: Blueprint, new_count: int, param_order: Sequence[str] | None
 ) -> Parts:
-    """`order` is that of the optimizer's parameters."""
+    """Check that the parts make one model, and find how each of its tensors is cut."""
     parts, first = Parts(checkpoints, blueprint), checkpoints[0]
-    main = largest_model(first)
+    main = first.largest_model
     for model in first.models:
         if model is main or model.layout or model.state.keys() & blueprint.cuts.keys():
             _match_model(parts, model.path, new_count)
@@ -82,12 +92,12 @@ def match_parts(
             first.left_out.pop(path, None)
         if path not in first.left_out:
             try:
-                _match_optimizer(parts, path, main.path, order)
+                _match_optimizer(parts, path, main.path, param_order)
             except UnnamedError as error:
                 first.left_out[path] = str(error)
     first.optimizers = [optimizer for optimizer in first.optimizers if optimizer.path not in first.left_out]
     _leave_out_other_cut_tensors(parts, main)
-    note_entries(first, [children(tree) for tree in _other_entries(parts)], "part")
+    first.note_entries(list(map(children, _other_entries(parts))), "part")
     if new_count != len(checkpoints):
         first.notes += blueprint.notes
     return parts
@@ -96,26 +106,30 @@ def match_parts(
 def _models_at(parts: Parts, path: KeyPath) -> list[Model]:
     models = []
     for checkpoint in parts.checkpoints:
-        found = [model for model in checkpoint.models if model.path == path]
-        if not found:
+        if path not in checkpoint.model_paths:
             raise ConvertError(
                 f"{checkpoint.labels[0]} has no weights at {show(path)!r}, as {parts.labels[0]} has: it is another "
                 "checkpoint"
             )
-        models += found
+        models.append(checkpoint.models[checkpoint.model_paths.index(path)])
     return models
 
 
 def _optimizers_at(parts: Parts, path: KeyPath) -> list[Optimizer]:
-    return [each for checkpoint in parts.checkpoints for each in checkpoint.optimizers if each.path == path]
+    optimizers = []
+    for checkpoint in parts.checkpoints:
+        for optimizer in checkpoint.optimizers:
+            if optimizer.path == path:
+                optimizers.append(optimizer)
+    return optimizers
 
 
 def _match_model(parts: Parts, path: KeyPath, new_count: int) -> None:
     models, blueprint = _models_at(parts, path), parts.blueprint
     for model, label in zip(models, parts.labels, strict=True):
-        if model.unlike_experts:
+        if model.per_rank_experts:
             raise ConvertError(
-                f"the ranks of {label} each have their own {some(model.unlike_experts)}. Experts cannot be merged or "
+                f"the ranks of {label} each have their own {some(model.per_rank_experts)}. Experts cannot be merged or "
                 "split as model-parallel parts. Convert each part's files alone, with --keep-rank"
             )
     cuts = parts.cuts[path] = _agreement.agreed_cuts([model.state for model in models], parts.labels, blueprint)
@@ -131,14 +145,14 @@ def _match_model(parts: Parts, path: KeyPath, new_count: int) -> None:
     _agreement.check_new_count(cuts, new_count)
 
 
-def _match_optimizer(parts: Parts, path: KeyPath, main: KeyPath, order: Sequence[str] | None) -> None:
+def _match_optimizer(parts: Parts, path: KeyPath, main: KeyPath, param_order: Sequence[str] | None) -> None:
     for checkpoint, model in zip(parts.checkpoints, _models_at(parts, main), strict=True):
-        if not any(optimizer.path == path for optimizer in checkpoint.optimizers):
-            checkpoint.optimizers.append(_read_plain_optimizer(checkpoint, path, model, parts.blueprint, order))
+        if path not in checkpoint.optimizer_paths:
+            checkpoint.optimizers.append(_read_plain_optimizer(checkpoint, path, model, parts.blueprint, param_order))
     first, *others = _optimizers_at(parts, path)
     cuts, names = parts.cuts[main], list(_models_at(parts, main)[0].state)
-    if strangers := first.state.keys() - set(names):
-        raise UnnamedError(f"it is another model's, and nothing says how its {some(sorted(strangers), 2)} is cut")
+    if unknown := first.state.keys() - set(names):
+        raise UnnamedError(f"it is another model's, and nothing says how its {some(sorted(unknown), 2)} is cut")
     for other, label in zip(others, parts.labels[1:], strict=True):
         if other.state.keys() != first.state.keys():
             raise UnnamedError(f"it has state for other parameters in {label} than in {parts.labels[0]}")
@@ -157,7 +171,7 @@ def _match_optimizer(parts: Parts, path: KeyPath, main: KeyPath, order: Sequence
 
 
 def _read_plain_optimizer(
-    checkpoint: Checkpoint, path: KeyPath, model: Model, blueprint: Blueprint, order: Sequence[str] | None
+    checkpoint: Checkpoint, path: KeyPath, model: Model, blueprint: Blueprint, param_order: Sequence[str] | None
 ) -> Optimizer:
     """One that FSDP never sharded, so that it holds whole tensors of its part."""
     saved = get(checkpoint.trees[0], path)
@@ -166,52 +180,60 @@ def _read_plain_optimizer(
     backings: dict[Pieces, Backing] = {}
     for name, tensor in model.state.items():
         if name in blueprint.parameters:
-            backings.setdefault(tensor, Backing(name, (name,), (tensor.shape,)))
-    keys = [key for group in saved["param_groups"] for key in group["params"]]
+            backings.setdefault(tensor, Backing.of_parameter(name, tensor.shape))
+    keys = parameter_keys(saved)
     if all(isinstance(key, str) for key in keys):
-        order = keys
+        param_order = keys
     described = replace(model, layout=Layout((UnitLayout("", tuple(backings.values())),)), shards=None)
-    optimizer = read_optimizer(path, [saved], [described], checkpoint.labels[:1], 0, order)
+    optimizer = merge_optimizer(path, [saved], [described], checkpoint.labels[:1], 0, param_order)
     optimizer.keeps_keys = True
     _check_shapes(optimizer)
-    note_groups(checkpoint, optimizer, order)
+    checkpoint.note_groups(optimizer, param_order)
     return optimizer
 
 
 def _check_shapes(optimizer: Optimizer) -> None:
     """Positions were matched by counts of elements, which a column layer and a row layer often share."""
-    for saved, slots in zip(optimizer.saved["param_groups"], optimizer.groups, strict=True):
-        for key, slot in zip(saved["params"], slots, strict=True):
-            for value in optimizer.saved["state"].get(key, {}).values():
-                if is_elementwise(value) and value.shape != slot.backing.shapes[0]:
-                    raise UnnamedError(
-                        f"its state for {slot.backing.key!r} has another shape. If it had its parameters in another "
-                        "order than the model, pass --param-order"
-                    )
+    for key, tensor in optimizer.keyed_tensors():
+        for value in optimizer.saved["state"].get(key, {}).values():
+            if is_elementwise(value) and value.shape != tensor.backing.shapes[0]:
+                raise UnnamedError(
+                    f"its state for {tensor.backing.key!r} has another shape. If it had its parameters in another "
+                    "order than the model, pass --param-order"
+                )
 
 
-def _other_entries(parts: Parts) -> list[Any]:
+def _other_entries(parts: Parts) -> list[object]:
+    """Each part's tree, without what has been dealt with."""
     first = parts.checkpoints[0]
-    taken = [*parts.cuts, *first.left_out, *first.metadata_paths]
-    return [replaced(tree, {path: ABSENT for path in taken if get(tree, path) is not ABSENT}) for tree in parts.trees]
+    known_paths = [*parts.cuts, *first.left_out, *first.metadata_paths]
+    trees = []
+    for tree in parts.trees:
+        trees.append(without(tree, [path for path in known_paths if get(tree, path) is not ABSENT]))
+    return trees
 
 
 def _leave_out_other_cut_tensors(parts: Parts, main: Model) -> None:
     """Weights under other names, as a moving average or master copies keep them, would be those of one old part."""
     first = parts.checkpoints[0]
     cut_shapes = {main.state[name].shape for name in parts.cuts[main.path]}
-    flat_shape = (count_parameters(main),)
-    rest, *others = _other_entries(parts)
+    flat_shape = (main.count_parameters(),)
+    trees = _other_entries(parts)
+    can_compare = len(trees) > 1  # A single part's matrices are judged by their shapes alone.
 
-    def is_weight(value: Any) -> bool:
+    def is_weight(value: object) -> bool:
         if not isinstance(value, torch.Tensor) or not value.is_floating_point():
             return False
-        return value.shape == flat_shape or (value.dim() > 1 and (bool(others) or value.shape in cut_shapes))
+        if value.shape == flat_shape:
+            return True
+        return value.dim() > 1 and (can_compare or value.shape in cut_shapes)
 
-    def holds_weights(value: Any) -> bool:
-        return is_weight(value) or (value is not rest and any(is_weight(child) for child in children(value).values()))
+    def holds_weights(value: object) -> bool:
+        if is_weight(value):
+            return True
+        return value is not trees[0] and any(map(is_weight, children(value).values()))
 
-    for path in find(rest, holds_weights):
-        if not others or not all(same_value(get(rest, path), get(other, path)) for other in others):
+    for path in find(trees[0], holds_weights):
+        if not can_compare or not all_same([get(tree, path) for tree in trees]):
             first.left_out[path] = "it holds one model-parallel part's tensors, and nothing says how they were cut"
     first.models = [model for model in first.models if model.path not in first.left_out]

@@ -27,5 +27,9 @@ class Report:
 
 
 def some(names: Iterable[object], limit: int = 5) -> str:
-    items = [str(name) for name in names]
-    return ", ".join(items[:limit]) + (f" and {len(items) - limit} more" if len(items) > limit else "")
+    """A list for a message: "a, b and 3 more"."""
+    items = list(map(str, names))
+    text = ", ".join(items[:limit])
+    if len(items) > limit:
+        text += f" and {len(items) - limit} more"
+    return text

@@ -15,41 +15,46 @@ from fs_compat._torch.checkpoint_files import TENSOR_BUILDERS
 
 _BUILTINS = "bool bytearray bytes complex dict float frozenset int list long range set slice str tuple unicode xrange"
 _DATA_TYPES = {
-    *(f"{module}.{name}" for module in ("builtins", "__builtin__") for name in _BUILTINS.split()),
-    *(f"collections.{name}" for name in ("Counter", "OrderedDict", "defaultdict", "deque")),
-    *(f"datetime.{name}" for name in ("date", "datetime", "time", "timedelta", "timezone")),
-    *("argparse.Namespace", "types.SimpleNamespace", "pathlib.PosixPath", "pathlib.PurePosixPath"),
-    *("torch.Size", "torch.device", "torch.storage.UntypedStorage"),
+    "builtins": _BUILTINS.split(),
+    "__builtin__": _BUILTINS.split(),  # as protocol 2 calls it
+    "collections": ["Counter", "OrderedDict", "defaultdict", "deque"],
+    "datetime": ["date", "datetime", "time", "timedelta", "timezone"],
+    "argparse": ["Namespace"],
+    "types": ["SimpleNamespace"],
+    "pathlib": ["PosixPath", "PurePosixPath"],
+    "torch": ["Size", "device"],
+    "torch.storage": ["UntypedStorage"],
 }
 
 
-class StandIn:
+class Unloaded:
     """Takes the place of a class or function, and keeps what the pickle gives it."""
 
     origin = ""
-    arguments: tuple[Any, ...]
-    entries: dict[Any, Any]
-    elements: list[Any]
-    state: Any
+    arguments: tuple[object, ...]
+    entries: dict[object, object]
+    elements: list[object]
+    state: object
 
-    def __new__(cls, *arguments: Any, **_: Any) -> "StandIn":
+    def __new__(cls, *arguments: object, **_: object) -> "Unloaded":
         self = super().__new__(cls)
         self.arguments, self.entries, self.elements, self.state = arguments, {}, [], None
         return self
 
-    def __call__(self, *arguments: Any) -> "StandIn":
+    def __call__(self, *arguments: object) -> "Unloaded":
         return type(self)(*arguments)
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         self.state = state
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         self.entries[key] = value
 
-    def extend(self, values: Iterable[Any]) -> None:
+    def extend(self, values: Iterable[object]) -> None:
         self.elements.extend(values)
 
-    def contents(self) -> Any:
+    def contents(self) -> object:
+        """The plain data that says most about the object."""
         state = self.state
         if isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict):  # a class with __slots__
             state = {**(state[0] or {}), **state[1]}
@@ -57,16 +62,18 @@ class StandIn:
             return self.entries or self.elements
         if state is not None:
             return state
-        return self.arguments[0] if len(self.arguments) == 1 else self.arguments or {}
+        if len(self.arguments) == 1:
+            return self.arguments[0]
+        return self.arguments or {}
 
 
-def _stand_in(origin: str) -> type[StandIn]:
-    return type("StandIn", (StandIn,), {"origin": origin})
+def _unloaded(origin: str) -> type[Unloaded]:
+    return type("Unloaded", (Unloaded,), {"origin": origin})
 
 
-def _attribute(owner: Any, name: str) -> type[StandIn]:
+def _attribute(owner: object, name: str) -> type[Unloaded]:
     """This is how a pickle names a class inside a class."""
-    return _stand_in(f"{getattr(owner, 'origin', type(owner).__name__)}.{name}")
+    return _unloaded(f"{getattr(owner, 'origin', type(owner).__name__)}.{name}")
 
 
 def _encode(text: str, _encoding: str) -> bytes:
@@ -91,9 +98,10 @@ def _numpy_builder(path: str) -> Any:
 
 class DataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        module = "pathlib" if module == "pathlib._local" else module  # As Python 3.13 pickles it.
+        if module == "pathlib._local":  # As Python 3.13 pickles it.
+            module = "pathlib"
         path = f"{module}.{name}"
-        if path in _DATA_TYPES:
+        if name in _DATA_TYPES.get(module, ()):
             return super().find_class(module, name)
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
@@ -101,66 +109,81 @@ class DataUnpickler(pickle.Unpickler):
             return _encode
         if path in ("builtins.getattr", "__builtin__.getattr"):
             return _attribute
-        return TENSOR_BUILDERS.get(path) or _numpy_builder(path) or _stand_in(path)
+        return TENSOR_BUILDERS.get(path) or _numpy_builder(path) or _unloaded(path)
 
 
 @dataclass
 class MadePlain:
     origins: set[str] = field(default_factory=set)  # the classes whose objects were read as plain data
-    keys: set[Any] = field(default_factory=set)  # of the dict entries that held one, at any depth
+    keys: set[object] = field(default_factory=set)  # of the dict entries that held one, at any depth
 
 
-def make_plain(loaded: Any, made_plain: MadePlain) -> Any:
-    """Put its contents in place of every stand-in, and record that in `made_plain`."""
-    done: dict[int, tuple[Any, Any]] = {}
-    changed: set[int] = set()
-    parents: list[int] = []
+def make_plain(loaded: object, made_plain: MadePlain) -> object:
+    """Put its contents in place of every `Unloaded`, and record that in `made_plain`."""
+    return _PlainMaker(made_plain).plain(loaded)
 
-    def note(origin: str) -> None:
-        made_plain.origins.add(origin)
-        changed.update(parents)
 
-    def plain(value: Any) -> Any:
+class _PlainMaker:
+    """A pickle is a graph: what it shares stays shared, and its dicts are changed in place to keep their attributes."""
+
+    def __init__(self, made_plain: MadePlain) -> None:
+        self._made_plain = made_plain
+        self._done: dict[int, tuple[object, object]] = {}  # Each value is held too, so that its id is not used again.
+        self._parents: list[int] = []
+        self._holding_unloaded: set[int] = set()
+
+    def plain(self, value: object) -> object:
         if isinstance(value, str | int | float | torch.Tensor | torch.Size):
             return value
-        if id(value) not in done:
-            done[id(value)] = (value, None)  # A reference back to a parent becomes None.
-            parents.append(id(value))
-            done[id(value)] = (value, rebuild(value))
-            parents.pop()
-        elif id(value) in changed:
-            changed.update(parents)
-        return done[id(value)][1]
+        if id(value) not in self._done:
+            self._done[id(value)] = (value, None)  # A reference back to a parent becomes None.
+            self._parents.append(id(value))
+            self._done[id(value)] = (value, self._rebuild(value))
+            self._parents.pop()
+        elif id(value) in self._holding_unloaded:
+            self._holding_unloaded.update(self._parents)
+        return self._done[id(value)][1]
 
-    def hashable(value: Any) -> Any:
-        result = plain(value)
-        return repr(result) if isinstance(result, dict | list | set) else result
-
-    def rebuild(value: Any) -> Any:
-        if isinstance(value, type) and issubclass(value, StandIn):
-            note(value.origin)
+    def _rebuild(self, value: Any) -> object:
+        if isinstance(value, type) and issubclass(value, Unloaded):
+            self._note(value.origin)
             return value.origin
-        if isinstance(value, StandIn):
-            note(value.origin)
-            return plain(value.contents())
+        if isinstance(value, Unloaded):
+            self._note(value.origin)
+            return self.plain(value.contents())
         if isinstance(value, dict):
-            items = [(hashable(key), plain(item)) for key, item in value.items()]
-            made_plain.keys.update(key for key, item in value.items() if id(item) in changed)
-            if isinstance(value, defaultdict) and plain(value.default_factory) is not value.default_factory:
-                return dict(items)
-            value.clear()
-            value.update(dict(items))
-        elif isinstance(value, Namespace | SimpleNamespace):
-            plain(vars(value))
-        elif isinstance(value, set | frozenset):
-            return type(value)(hashable(item) for item in value)
-        elif isinstance(value, deque):
-            return deque((plain(item) for item in value), value.maxlen)
-        elif isinstance(value, list | tuple):
-            return type(value)(plain(item) for item in value)
-        elif getattr(getattr(value, "dtype", None), "hasobject", False):
-            note("numpy.ndarray")
-            return plain(value.tolist())
+            return self._rebuild_dict(value)
+        if isinstance(value, Namespace | SimpleNamespace):
+            self.plain(vars(value))
+            return value
+        if isinstance(value, set | frozenset):
+            return type(value)(map(self._hashable, value))
+        if isinstance(value, deque):
+            return deque(map(self.plain, value), value.maxlen)
+        if isinstance(value, list | tuple):
+            return type(value)(map(self.plain, value))
+        if getattr(getattr(value, "dtype", None), "hasobject", False):
+            self._note("numpy.ndarray")
+            return self.plain(value.tolist())
         return value
 
-    return plain(loaded)
+    def _rebuild_dict(self, value: dict[object, object]) -> dict[object, object]:
+        items = {self._hashable(key): self.plain(item) for key, item in value.items()}
+        for key, item in value.items():
+            if id(item) in self._holding_unloaded:
+                self._made_plain.keys.add(key)
+        if isinstance(value, defaultdict) and self.plain(value.default_factory) is not value.default_factory:
+            return items  # Its factory was not loaded.
+        value.clear()
+        value.update(items)
+        return value
+
+    def _hashable(self, value: object) -> object:
+        result = self.plain(value)
+        if isinstance(result, dict | list | set):
+            return repr(result)
+        return result
+
+    def _note(self, origin: str) -> None:
+        self._made_plain.origins.add(origin)
+        self._holding_unloaded.update(self._parents)

@@ -47,7 +47,7 @@ class GradScaler(_Scaler):
     def _agree(self, optimizer: Optimizer, overflow: torch.Tensor) -> torch.Tensor:
         if (group := getattr(optimizer, "process_group", None)) is not None:  # OSS, which is slow to import.
             anywhere = _on_any_rank(overflow, group)
-        elif any(getattr(p, "_is_sharded", False) for group in optimizer.param_groups for p in group["params"]):
+        elif _has_shards(optimizer):
             anywhere = _on_any_rank(overflow, None)
         else:
             return overflow
@@ -77,7 +77,15 @@ class ShardedGradScaler(_Scaler):
         return anywhere
 
 
-def _on_any_rank(overflow: torch.Tensor, group: Any) -> torch.Tensor:
+def _has_shards(optimizer: Optimizer) -> bool:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if getattr(parameter, "_is_sharded", False):
+                return True
+    return False
+
+
+def _on_any_rank(overflow: torch.Tensor, group: "dist.ProcessGroup | None") -> torch.Tensor:
     if not dist.is_initialized():
         return overflow
     needs_gpu = overflow.is_cpu and dist.get_backend(group) == dist.Backend.NCCL

@@ -70,11 +70,17 @@ class OSS(PartitionedOptimizer):
         `filter_params_fn` chooses which of this rank's parameters count.
         """
         owners, power = self._owner_of_each(), float(norm_type)
-        owned = sorted((p for p in owners if owners[p] == self.rank and p.grad is not None), key=torch.numel)
+        owned = []
+        for parameter, owner in owners.items():
+            if owner == self.rank and parameter.grad is not None:
+                owned.append(parameter)
+        owned.sort(key=torch.numel)  # fairscale's order, which decides the last bits of the norm.
         self._compare_with_first_clip(owned)
         # A rank with no gradients must send the same dtype as the others.
-        like = next((p for p in owners if p.requires_grad), next(iter(owners)))
-        norm = calc_grad_norm(filter_params_fn(owned) if filter_params_fn else owned, power).to(like.device, like.dtype)
+        trainable = [parameter for parameter in owners if parameter.requires_grad]
+        example = (trainable or list(owners))[0]
+        counted = filter_params_fn(owned) if filter_params_fn else owned
+        norm = calc_grad_norm(counted, power).to(example.device, example.dtype)
         if power == math.inf:
             dist.all_reduce(norm, dist.ReduceOp.MAX)
         else:

@@ -2,14 +2,17 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import nn
 
+from fs_compat._shards.metadata import chunk_size
 from fs_compat.policies import Policy
 from fs_compat.policies._policy import refused_by_ties, units_of
-from fs_compat.policies._tree import Tree, enclosing
+from fs_compat.policies._tree import ModuleTree, unit_around
 
 # Rules of thumb: below these a collective costs mostly its latency.
 _SMALLEST_UNIT, _SMALLEST_SHARD = 1 << 20, 16 << 10
@@ -76,11 +79,18 @@ class Plan:
 
 
 def make_plan(model: nn.Module, policy: Policy, setup: Setup) -> Plan:
-    tree = Tree(model)
+    tree = ModuleTree(model)
     root = _units(tree, units_of(policy, tree), setup)
-    units, rows = [unit for unit in root.walk() if unit.parameters], list(_fold([root], 0))
-    gathers = [(unit, 2 if setup.reshard_after_forward and unit is not root else 1) for unit in units]
-    gradient_bytes, others = sum(unit.gradient_bytes for unit in units), setup.ranks - 1
+    units = [unit for unit in root.walk() if unit.parameters]
+    rows = list(_fold([root], 0))
+    gradient_bytes = gathered_bytes = reduced_bytes = collectives = 0
+    for unit in units:
+        gathers = 2 if setup.reshard_after_forward and unit is not root else 1  # The second is for backward.
+        gradient_bytes += unit.gradient_bytes
+        gathered_bytes += unit.gather_bytes * gathers
+        reduced_bytes += unit.reduce_bytes
+        collectives += gathers + bool(unit.reduce_bytes)
+    others = setup.ranks - 1  # A rank's own part does not travel.
     return Plan(
         rows=rows,
         units=sum(row.count for row in rows),
@@ -91,44 +101,49 @@ def make_plan(model: nn.Module, policy: Policy, setup: Setup) -> Plan:
         buffer_bytes=sum(buffer.numel() * buffer.element_size() for buffer in model.buffers()),
         largest_gather_bytes=max(unit.gather_bytes for unit in units),
         gathered_at_once_bytes=root.gathered_at_once,
-        gather_traffic=sum(unit.gather_bytes * times for unit, times in gathers) * others // setup.ranks,
-        reduce_traffic=sum(unit.reduce_bytes for unit in units) * others // setup.ranks,
-        collectives=sum(times + bool(unit.reduce_bytes) for unit, times in gathers) if others else 0,
+        gather_traffic=gathered_bytes * others // setup.ranks,
+        reduce_traffic=reduced_bytes * others // setup.ranks,
+        collectives=collectives if others else 0,
         flags=[*_flags(rows, tree, setup), *refused_by_ties(policy, tree)],
     )
 
 
-def _units(tree: Tree, names: Sequence[str], setup: Setup) -> UnitCost:
+def _units(tree: ModuleTree, names: Sequence[str], setup: Setup) -> UnitCost:
     held: dict[str, list[nn.Parameter]] = {name: [] for name in ["", *names]}
     for home, parameters in tree.parameters.items():
-        held[next(name for name in (home, *enclosing(home)) if name in held)] += parameters
+        held[unit_around(home, held)] += parameters
     units = {}
     for name, parameters in held.items():
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         units[name] = UnitCost(
             name,
             type(tree.modules[name]).__name__,
-            sum(parameter.numel() for parameter in parameters),
+            sum(map(torch.numel, parameters)),
             shard_bytes=_shard_bytes(parameters, setup),
             gradient_bytes=_shard_bytes(trained, setup),
             gather_bytes=_shard_bytes(parameters, setup, setup.in_half_precision) * setup.ranks,
             reduce_bytes=_shard_bytes(trained, setup, setup.in_half_precision) * setup.ranks,
         )
     for name in names:
-        units[next(outer for outer in enclosing(name) if outer in units)].children.append(units[name])
+        parent = name.rpartition(".")[0]
+        units[unit_around(parent, units)].children.append(units[name])
     return units[""]
 
 
 def _shard_bytes(parameters: Sequence[nn.Parameter], setup: Setup, halved: bool = False) -> int:
     """Padding included."""
-    total = 0
-    for own in {parameter.dtype for parameter in parameters}:
-        shapes = [parameter.shape or (1,) for parameter in parameters if parameter.dtype == own]
+    elements: Counter[torch.dtype] = Counter()
+    for parameter in parameters:
         if setup.per_parameter:
-            elements = sum(-(-shape[0] // setup.ranks) * math.prod(shape[1:]) for shape in shapes)
+            rows, *row_shape = parameter.shape or (1,)
+            elements[parameter.dtype] += chunk_size(rows, setup.ranks) * math.prod(row_shape)
         else:
-            elements = -(-sum(math.prod(shape) for shape in shapes) // setup.ranks)
-        total += elements * (2 if halved else own.itemsize)
+            elements[parameter.dtype] += parameter.numel()
+    total = 0
+    for dtype, count in elements.items():
+        if not setup.per_parameter:
+            count = chunk_size(count, setup.ranks)
+        total += count * (2 if halved else dtype.itemsize)
     return total
 
 
@@ -145,13 +160,24 @@ def _fold(units: Sequence[UnitCost], depth: int) -> Iterator[Row]:
     for unit in units:
         groups.setdefault(_shape(unit), []).append(unit)
     for alike in groups.values():
-        columns = zip(*(unit.name.split(".") for unit in alike), strict=True)
-        name = ".".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
-        yield Row(depth, name, len(alike), alike[0])
-        yield from _fold([child for unit in alike for child in unit.children], depth + 1)
+        yield Row(depth, _common_name(alike), len(alike), alike[0])
+        children = []
+        for unit in alike:
+            children += unit.children
+        yield from _fold(children, depth + 1)
 
 
-def _flags(rows: Sequence[Row], tree: Tree, setup: Setup) -> Iterator[str]:
+def _common_name(units: Sequence[UnitCost]) -> str:
+    """With a star where they differ: "layers.*.mlp"."""
+    words = units[0].name.split(".")
+    for unit in units:
+        for index, word in enumerate(unit.name.split(".")):
+            if word != words[index]:
+                words[index] = "*"
+    return ".".join(words)
+
+
+def _flags(rows: Sequence[Row], tree: ModuleTree, setup: Setup) -> Iterator[str]:
     root, *inner = rows
     floor = max(_SMALLEST_UNIT, _SMALLEST_SHARD * setup.ranks)
     for row in inner:
@@ -162,6 +188,6 @@ def _flags(rows: Sequence[Row], tree: Tree, setup: Setup) -> Iterator[str]:
             )
     share = root.unit.parameters / tree.sizes[""]
     if share > _LARGEST_ROOT_SHARE and all(root.unit.parameters > row.unit.parameters for row in inner):
-        tied = sum(parameter.numel() for parameter in tree.parameters[""]) > root.unit.parameters / 2
+        tied = sum(map(torch.numel, tree.parameters[""])) > root.unit.parameters / 2
         advice = "Most are its own or tied, so no policy can move them" if tied else "Make units of more of its modules"
         yield f"the root holds {share:.0%} of the parameters, and stays gathered for the whole step. {advice}"

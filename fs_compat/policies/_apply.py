@@ -9,7 +9,7 @@ from torch import nn
 import fs_compat.nn
 from fs_compat.policies._choosing import default_policy
 from fs_compat.policies._policy import Policy, PolicyError, checkpointed_by, refused_by_ties, units_of
-from fs_compat.policies._tree import Tree
+from fs_compat.policies._tree import ModuleTree
 
 _SHARDED_CLASSES = {"FullyShardedDataParallel", "FSDPModule"}
 
@@ -34,9 +34,11 @@ def apply_policy(
     recomputing = policy if checkpoint is True else checkpoint
     if not isinstance(policy, Policy) or not (recomputing is False or isinstance(recomputing, Policy)):
         raise TypeError("a policy is made by by_class, by_name, by_size, any_of or default_policy")
-    if not shard and (options or not recomputing):
-        raise TypeError(f"with shard=False, {f'{next(iter(options))} has no effect' if options else 'set checkpoint'}")
-    tree = Tree(model)
+    if not shard and options:
+        raise TypeError(f"with shard=False, {next(iter(options))} has no effect")
+    if not shard and not recomputing:
+        raise TypeError("with shard=False, set checkpoint")
+    tree = ModuleTree(model)
     for name, module in tree.modules.items():
         if any(cls.__name__ in _SHARDED_CLASSES for cls in type(module).__mro__):
             raise PolicyError(f"{name or 'the model'} is already sharded. Apply one policy, to the plain model")
@@ -44,8 +46,9 @@ def apply_policy(
     checkpointed = checkpointed_by(recomputing, tree) if recomputing else []
     if recomputing and not checkpointed:
         raise PolicyError(f"{recomputing!r} chooses no module of this model to checkpoint")
-    for reason in refused_by_ties(policy, tree) if shard else []:
-        warnings.warn(reason, stacklevel=2)
+    if shard:
+        for reason in refused_by_ties(policy, tree):
+            warnings.warn(reason, stacklevel=2)
     if checkpointed and getattr(getattr(model, "config", None), "use_cache", False):
         warnings.warn("recomputation would fill the model's cache twice: train with use_cache=False", stacklevel=2)
 

@@ -2,14 +2,13 @@
 
 import difflib
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from torch import nn
 
 from fs_compat.policies._policy import Policy, PolicyError
-from fs_compat.policies._tree import Tree, enclosing
+from fs_compat.policies._tree import ModuleTree, enclosing
 
 _Class = type[nn.Module] | str
 _Pattern = str | re.Pattern[str]
@@ -45,9 +44,13 @@ def _flatten(function: str, arguments: Iterable[Any], kinds: tuple[type, ...], w
     items: list[Any] = []
     for argument in arguments:
         is_many = isinstance(argument, Iterable) and not isinstance(argument, (*kinds, nn.Module))
-        items += sorted(argument, key=str) if is_many else [argument]
-    if wrong := [item for item in items if not isinstance(item, kinds)]:
-        raise TypeError(f"{function} takes {what}, not an instance of {type(wrong[0]).__name__}")
+        if is_many:
+            items += sorted(argument, key=str)  # A set's order would differ between ranks.
+        else:
+            items.append(argument)
+    for item in items:
+        if not isinstance(item, kinds):
+            raise TypeError(f"{function} takes {what}, not an instance of {type(item).__name__}")
     if not items:
         raise PolicyError(f"{function} needs at least one of the {what} to choose by")
     return items
@@ -59,32 +62,39 @@ def _is_instance(module: nn.Module, wanted: _Class) -> bool:
     return any(wanted in (cls.__name__, f"{cls.__module__}.{cls.__qualname__}") for cls in type(module).__mro__)
 
 
-def _require_match(tree: Tree, found: list[str], complaint: str, near: str, choices: Mapping[str, str]) -> list[str]:
-    """`choices` maps what could have been meant to the way it is written."""
-    if not found:
-        lowered = {choice.lower(): written for choice, written in choices.items()}
-        nearest = [lowered[choice] for choice in difflib.get_close_matches(near.lower(), lowered, n=3, cutoff=0)]
-        raise PolicyError(f"{complaint}. " + (f"Nearest: {', '.join(nearest)}" if nearest else "It has no submodules"))
+def _nearest(wanted: str, choices: Iterable[str]) -> str:
+    """What could have been meant, for an error."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(wanted.lower(), by_lower_case, n=3, cutoff=0)
+    if not matches:
+        return "It has no submodules"
+    return "Nearest: " + ", ".join(by_lower_case[match] for match in matches)
+
+
+def _require_one_that_is_called(tree: ModuleTree, found: list[str], complaint: str) -> None:
     if all(name and tree.why_never_called(name) for name in found):
         raise PolicyError(f"{complaint} that can be wrapped. {tree.why_never_called(found[0])}")
-    return found
 
 
 class _ByClass(Policy):
     def __init__(self, classes: list[_Class]) -> None:
         self._classes = classes
 
-    def _choose(self, tree: Tree, taken: Collection[str]) -> set[str]:
-        present = {type(module).__name__: type(module).__name__ for name, module in tree.modules.items() if name}
+    def _choose(self, tree: ModuleTree, taken: Collection[str]) -> set[str]:
         chosen: set[str] = set()
         for wanted in self._classes:
             label = wanted if isinstance(wanted, str) else wanted.__name__
             found = [name for name, module in tree.modules.items() if _is_instance(module, wanted)]
-            chosen.update(_require_match(tree, found, f"the model has no module of class {label}", label, present))
+            complaint = f"the model has no module of class {label}"
+            if not found:
+                present = [type(module).__name__ for name, module in tree.modules.items() if name]
+                raise PolicyError(f"{complaint}. {_nearest(label, present)}")
+            _require_one_that_is_called(tree, found, complaint)
+            chosen.update(found)
         return chosen
 
     def __repr__(self) -> str:
-        return f"by_class({', '.join(_literal(c) if isinstance(c, str) else c.__name__ for c in self._classes)})"
+        return f"by_class({', '.join(map(_as_code, self._classes))})"
 
 
 class _ByName(Policy):
@@ -94,22 +104,23 @@ class _ByName(Policy):
         except re.error as error:
             raise PolicyError(f"{error.pattern!r} is not a regular expression: {error}") from None
 
-    def _choose(self, tree: Tree, taken: Collection[str]) -> set[str]:
+    def _choose(self, tree: ModuleTree, taken: Collection[str]) -> set[str]:
         chosen: set[str] = set()
+        names = list(tree.modules)[1:]  # Without the root.
         for pattern in self._patterns:
-            found = [name for name in tree.modules if name and pattern.fullmatch(name)]
-            # People often match just the end of a name, so those that hold the pattern are the likeliest.
-            holding = [] if found else [name for name in tree.modules if name and pattern.search(name)]
-            choices = {name: name for name in holding or tree.modules if name}
-            near = pattern.pattern.replace(r"\d+", "0").replace("\\", "")
+            found = list(filter(pattern.fullmatch, names))
             complaint = f"{_literal(pattern.pattern)} matches no module's whole name"
-            chosen.update(_require_match(tree, found, complaint, near, choices))
+            if not found:
+                # People often match just the end of a name, so those that hold the pattern are the likeliest.
+                likely = list(filter(pattern.search, names)) or names
+                example = pattern.pattern.replace(r"\d+", "0").replace("\\", "")
+                raise PolicyError(f"{complaint}. {_nearest(example, likely)}")
+            _require_one_that_is_called(tree, found, complaint)
+            chosen.update(found)
         return chosen
 
     def __repr__(self) -> str:
-        return (
-            f"by_name({', '.join(_literal(p.pattern) if p.flags == re.UNICODE else repr(p) for p in self._patterns)})"
-        )
+        return f"by_name({', '.join(map(_as_code, self._patterns))})"
 
 
 class _BySize(Policy):
@@ -120,15 +131,18 @@ class _BySize(Policy):
             raise PolicyError(f"min_params must be at least 1, not {min_params}")
         self._min_params = int(min_params)
 
-    def _choose(self, tree: Tree, taken: Collection[str]) -> set[str]:
+    def _choose(self, tree: ModuleTree, taken: Collection[str]) -> set[str]:
         return self._choose_within(tree, "", taken, whole=())
 
-    def _choose_within(self, tree: Tree, top: str, taken: Collection[str], whole: Collection[str]) -> set[str]:
+    def _choose_within(self, tree: ModuleTree, top: str, taken: Collection[str], whole: Collection[str]) -> set[str]:
         chosen: set[str] = set()
 
         def left_over(name: str) -> int:
-            inner = () if name in whole else tree.children[name]
-            left = tree.sizes[name] + sum(left_over(child) - tree.sizes[child] for child in inner)
+            """The parameters in the module that no unit has taken."""
+            left = tree.sizes[name]
+            if name not in whole:
+                for child in tree.children[name]:
+                    left -= tree.sizes[child] - left_over(child)
             if (left >= self._min_params or name in taken) and not tree.why_no_unit(name):
                 chosen.add(name)
                 return 0
@@ -142,15 +156,11 @@ class _BySize(Policy):
 
 
 class _Default(_BySize):
-    def _choose(self, tree: Tree, taken: Collection[str]) -> set[str]:
+    def _choose(self, tree: ModuleTree, taken: Collection[str]) -> set[str]:
         models = [name for name, module in tree.modules.items() if not name or hasattr(module, "_no_split_modules")]
-        listed = {
-            name
-            for model in models
-            for wanted in getattr(tree.modules[model], "_no_split_modules", None) or ()
-            for name in tree.children_first(model)
-            if name and _is_instance(tree.modules[name], wanted) and not tree.why_never_called(name)
-        }
+        listed = set()
+        for model in models:
+            listed |= _not_to_be_split(tree, model)
         # What is not to be split has no units inside it, though some models list a block and its parts.
         chosen = {name for name in listed if listed.isdisjoint(enclosing(name))}
         for model in models:
@@ -158,34 +168,76 @@ class _Default(_BySize):
                 chosen |= self._choose_within(tree, model, taken, whole=self._repeated_blocks(tree))
         return chosen
 
-    def _repeated_blocks(self, tree: Tree) -> set[str]:
+    def _repeated_blocks(self, tree: ModuleTree) -> set[str]:
         """Size alone would make a unit of each large layer of a block. A stage of large blocks is no block itself."""
         blocks: set[str] = set()
         for name, module in tree.modules.items():
             if isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict):
-                entries = [e for e in tree.children[name] if tree.children[e] and not tree.why_no_unit(e)]
-                counts = Counter(type(tree.modules[entry]) for entry in entries)
-                blocks.update(entry for entry in entries if counts[type(tree.modules[entry])] > 1)
-        # Ranks call different experts, and would wait for each other's gathers.
-        large = [name for name in blocks if tree.sizes[name] >= self._min_params and "expert" not in name.lower()]
-        return blocks - {stage for name in large for stage in enclosing(name)}
+                blocks |= _repeated_entries(tree, name)
+        stages: set[str] = set()
+        for name in blocks:
+            # Ranks call different experts, and would wait for each other's gathers.
+            if tree.sizes[name] >= self._min_params and "expert" not in name.lower():
+                stages.update(enclosing(name))
+        return blocks - stages
 
     def __repr__(self) -> str:
-        return f"default_policy({'' if self._min_params == _DEFAULT_SIZE else format(self._min_params, '_')})"
+        if self._min_params == _DEFAULT_SIZE:
+            return "default_policy()"
+        return f"default_policy({self._min_params:_})"
+
+
+def _not_to_be_split(tree: ModuleTree, model: str) -> set[str]:
+    """The modules in `model` whose classes it lists."""
+    names = set()
+    for wanted in getattr(tree.modules[model], "_no_split_modules", None) or ():
+        for name in tree.children_first(model):
+            if name and _is_instance(tree.modules[name], wanted) and not tree.why_never_called(name):
+                names.add(name)
+    return names
+
+
+def _repeated_entries(tree: ModuleTree, container: str) -> set[str]:
+    """Those that have modules of their own, could be units, and share their class with another such."""
+    by_class: dict[type, list[str]] = {}
+    for entry in tree.children[container]:
+        if tree.children[entry] and not tree.why_no_unit(entry):
+            by_class.setdefault(type(tree.modules[entry]), []).append(entry)
+    repeated: set[str] = set()
+    for entries in by_class.values():
+        if len(entries) > 1:
+            repeated.update(entries)
+    return repeated
 
 
 class _AnyOf(Policy):
     def __init__(self, policies: list[Policy]) -> None:
         self._policies = policies
 
-    def _choose(self, tree: Tree, taken: Collection[str]) -> set[str]:
+    def _choose(self, tree: ModuleTree, taken: Collection[str]) -> set[str]:
         chosen: set[str] = set()
-        for policy in sorted(self._policies, key=lambda policy: (type(policy) is _BySize, isinstance(policy, _BySize))):
+        for policy in sorted(self._policies, key=_turn_of):
             chosen |= policy._choose(tree, {*taken, *chosen})
         return chosen
 
     def __repr__(self) -> str:
         return f"any_of({', '.join(map(repr, self._policies))})"
+
+
+def _turn_of(policy: Policy) -> int:
+    """Sizes come last, since they count only what the others have left."""
+    turns: dict[type, int] = {_Default: 1, _BySize: 2}
+    return turns.get(type(policy), 0)
+
+
+def _as_code(argument: _Class | re.Pattern[str]) -> str:
+    if isinstance(argument, type):
+        return argument.__name__
+    if isinstance(argument, str):
+        return _literal(argument)
+    if argument.flags == re.UNICODE:  # The default.
+        return _literal(argument.pattern)
+    return repr(argument)
 
 
 def _literal(text: str) -> str:

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from fs_compat.policies._tree import Tree, enclosing, has_forward
+from fs_compat.policies._tree import ModuleTree, has_forward, unit_around
 
 # What each policy chose for the modules below a root. It is kept apart so that a policy can be pickled.
 _answers: "WeakKeyDictionary[Policy, WeakKeyDictionary[nn.Module, bool]]" = WeakKeyDictionary()
@@ -20,12 +20,12 @@ class Policy(ABC):
     """Made by `by_class`, `by_name`, `by_size`, `any_of` and `default_policy`. Its `repr` is the call that makes it."""
 
     @abstractmethod
-    def _choose(self, tree: Tree, taken: Collection[str]) -> set[str]:
+    def _choose(self, tree: ModuleTree, taken: Collection[str]) -> set[str]:
         """The modules that the policy asks for, given those that others already have."""
 
     def units(self, model: nn.Module) -> list[str]:
         """The names of the modules to shard, children before parents. The root, always a unit, is not listed."""
-        return units_of(self, Tree(model))
+        return units_of(self, ModuleTree(model))
 
     def __call__(
         self,
@@ -46,23 +46,26 @@ class Policy(ABC):
         return True
 
 
-def units_of(policy: Policy, tree: Tree) -> list[str]:
+def units_of(policy: Policy, tree: ModuleTree) -> list[str]:
     chosen = {name for name in policy._choose(tree, ()) if name and not tree.why_no_unit(name)}
-    holders = {
-        next(n for n in (home, *enclosing(home)) if n in chosen or not n)
-        for home, own in tree.parameters.items()
-        if own
-    }
+    holders = set()
+    for home, parameters in tree.parameters.items():
+        if parameters:
+            holders.add(unit_around(home, chosen))
     # A unit whose children took every parameter would gather nothing.
     return [name for name in tree.children_first() if name and name in holders]
 
 
-def checkpointed_by(policy: Policy, tree: Tree) -> list[str]:
+def checkpointed_by(policy: Policy, tree: ModuleTree) -> list[str]:
     chosen = policy._choose(tree, ())
     return [name for name in tree.children_first() if name and name in chosen and not tree.why_never_called(name)]
 
 
-def refused_by_ties(policy: Policy, tree: Tree) -> list[str]:
+def refused_by_ties(policy: Policy, tree: ModuleTree) -> list[str]:
     """Why modules that the policy asks for are not units."""
     chosen = policy._choose(tree, ())
-    return list(dict.fromkeys(str(tree.why_no_unit(n)) for n in tree.modules if n in chosen and n in tree.splits_tie))
+    reasons = []
+    for name in tree.modules:
+        if name in chosen and name in tree.splits_tie:
+            reasons.append(str(tree.why_no_unit(name)))
+    return list(dict.fromkeys(reasons))

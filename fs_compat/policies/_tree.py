@@ -1,8 +1,9 @@
 """What a model's structure allows a policy to choose."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
+import torch
 from torch import nn
 
 
@@ -13,11 +14,20 @@ def enclosing(name: str) -> Iterator[str]:
         yield name
 
 
+def unit_around(name: str, units: Container[str]) -> str:
+    """The innermost of `units` that is the module or holds it, or else the root."""
+    while name and name not in units:
+        name = name.rpartition(".")[0]
+    return name
+
+
 def has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward or "forward" in vars(module)
 
 
-class Tree:
+class ModuleTree:
+    """A model's modules and parameters, by the names that `named_modules()` gives."""
+
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"a policy applies to an nn.Module, not to {type(model).__name__!r}")
@@ -32,19 +42,27 @@ class Tree:
         self.parameters: dict[str, list[nn.Parameter]] = {name: [] for name in self.modules}
         self.splits_tie: dict[str, tuple[str, str]] = {}
         for parameter, names in paths.items():
-            around = [list(enclosing(name)) for name in names]
-            home = next(module for module in around[0] if all(module in each for each in around))
-            self.parameters[home].append(parameter)
-            for name, modules in zip(names, around, strict=True):
-                for module in modules[: modules.index(home)]:
-                    outside = next(other for other in names if not other.startswith(f"{module}."))
-                    self.splits_tie.setdefault(module, (name, outside))
-        self.sizes = {name: sum(parameter.numel() for parameter in own) for name, own in self.parameters.items()}
+            self._place(parameter, names)
+        self.sizes = {name: sum(map(torch.numel, own)) for name, own in self.parameters.items()}
         for name in self.children_first()[:-1]:
             self.sizes[next(enclosing(name))] += self.sizes[name]
 
+    def _place(self, parameter: nn.Parameter, names: list[str]) -> None:
+        """Find the parameter's home, and note the modules that hold only some of its `names`."""
+        for name in names:
+            for module in enclosing(name):
+                outside = [other for other in names if module and not other.startswith(f"{module}.")]
+                if not outside:
+                    home = module
+                    break
+                self.splits_tie.setdefault(module, (name, outside[0]))
+        self.parameters[home].append(parameter)
+
     def children_first(self, top: str = "") -> list[str]:
-        return [*(name for child in self.children[top] for name in self.children_first(child)), top]
+        names = []
+        for child in self.children[top]:
+            names += self.children_first(child)
+        return [*names, top]
 
     def why_never_called(self, name: str) -> str | None:
         if not has_forward(self.modules[name]):
@@ -58,4 +76,7 @@ class Tree:
     def why_no_unit(self, name: str) -> str | None:
         if name in self.splits_tie:
             return "{!r} is tied to {!r}, so the two stay in a unit around both".format(*self.splits_tie[name])
-        return self.why_never_called(name) or (None if self.sizes[name] else f"{name!r} has no parameters")
+        reason = self.why_never_called(name)
+        if reason is None and not self.sizes[name]:
+            return f"{name!r} has no parameters"
+        return reason

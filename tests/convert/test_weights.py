@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from fs_compat._shards.merge import merge_weights
-from fs_compat.convert import _formats, convert
+from fs_compat.convert import _dcp, convert
 from tests.convert.saving import Network, RandomModel, local, save_all, save_rank, sharded
 from tests.support.equality import assert_same
 from tests.support.libraries import on_fairscale
@@ -143,7 +143,7 @@ def test_shards_that_were_cast_before_saving(saved, full, dtype, tmp_path):
 
 
 def test_large_tensors_are_cut_into_rows_for_dcp(saved, full, tmp_path, monkeypatch):
-    monkeypatch.setattr(_formats, "_DCP_CHUNK", 100)
+    monkeypatch.setattr(_dcp, "_CHUNK_BYTES", 100)
     convert(save_all(saved, tmp_path / "in"), tmp_path / "out", model_only=True)
     assert len(dcp.FileSystemReader(tmp_path / "out").read_metadata().state_dict_metadata["head.weight"].chunks) == 4
     state = Network().state_dict()

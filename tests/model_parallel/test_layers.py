@@ -1,6 +1,7 @@
 """The model-parallel layers, groups and mappings give what fairscale's give."""
 
 import copy
+from datetime import timedelta
 
 import pytest
 import torch
@@ -168,6 +169,16 @@ def test_the_grid_of_ranks_matches_fairscales():
         return results, grid.model_parallel_is_initialized(), part(lib, "layers").RowParallelLinear(6, 4).weight.shape
 
     assert_same(on_fs_compat(job, 4), on_fairscale(job, 4))
+
+
+def test_a_timeout_reaches_every_group():
+    def job(lib):
+        grid = part(lib, "initialize")
+        grid.initialize_model_parallel(2, timeout=timedelta(seconds=77))
+        groups = grid.get_model_parallel_group(), grid.get_data_parallel_group(), grid.get_pipeline_parallel_group()
+        return [group._get_backend(torch.device("cpu")).options._timeout.seconds for group in groups]
+
+    assert on_fs_compat(job, 2) == [[77, 77, 77]] * 2
 
 
 @pytest.mark.parametrize("saves, resumes", [(on_fairscale, on_fs_compat), (on_fs_compat, on_fairscale)])

@@ -32,7 +32,7 @@ def status(module, name):
     if names.follow(module, [name]):
         return "yes"
     title = missing.find(names.join(module, name)).title
-    return f"no: [{title}](#{re.sub(r'[^a-z -]', '', title.lower()).replace(' ', '-')})"
+    return f"no: [{title}](#{re.sub(r'[^a-z_ -]', '', title.lower()).replace(' ', '-')})"
 
 
 def name_rows():

@@ -178,6 +178,11 @@ for option, value in {
     check(twice, name=f"{option}_says_so_once", warns=f"{option} has no effect")
 
 
+@check(warns="ssd_offload has no effect")
+def the_flat_wrappers_ssd_offload_says_so(lib):
+    assert lib.module("nn.misc").FlattenParamsWrapper(block(), ssd_offload=True, ssd_directory=".").is_flattened
+
+
 @every_engine
 @check.parametrize([2])
 def test_bad_input(name, world_size, engine):

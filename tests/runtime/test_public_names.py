@@ -16,6 +16,7 @@ from tests.runtime.fairscale_names import public_names
 # Names and parameters that fairscale 0.4.13 does not have.
 EXTRA_NAMES = {"is_checkpointing_disabled"}
 EXTRA_PARAMETERS = {
+    "FlattenParamsWrapper.__init__": "ssd_directory ssd_offload",
     "FullyShardedDataParallel.__init__": "offload_config",
     "checkpoint_wrapper": "maintain_forward_counter use_reentrant",
     "initialize_model_parallel": "timeout",

@@ -21,7 +21,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _NOTHING = contextlib.nullcontext()
 
 
-class Call:
+class CheckpointCall:
     """torch keeps this object until backward, so it must not refer to inputs or outputs once `run` has returned."""
 
     def __init__(self, module: nn.Module, forward: Callable[..., Any], offload: bool, audit: bool) -> None:
@@ -73,9 +73,9 @@ class Call:
             _differences.stored_tensors([f"A tensor that {name} leaves with a hook or in a global"])
 
         # torch's non-reentrant form needs both passes to do the same. These are signs that they will not.
-        if may_switch and (
-            current.questions != questions or after.flipped_since(before) or _writes_to_constants(inputs) != writes
-        ):
+        asked_for_the_pass = current.questions != questions
+        changed_an_input = _writes_to_constants(inputs) != writes
+        if may_switch and (asked_for_the_pass or changed_an_input or after.flipped_since(before)):
             outputs, outline = take_tensors(result)
             if any(output.requires_grad for output in outputs):
                 self._made_reentrant = True
@@ -96,8 +96,9 @@ class Call:
             return tuple(take_tensors(self._second_pass(tensors, recomputing=True))[0])
 
         # Without an input that requires a gradient, torch would give the weights none.
-        anchor = [] if any(tensor.requires_grad for tensor in inputs) else [torch.empty(0, requires_grad=True)]
-        outputs = self._checkpoint(first, second, inputs + anchor, use_reentrant=True)
+        if not any(tensor.requires_grad for tensor in inputs):
+            inputs = [*inputs, torch.empty(0, requires_grad=True)]
+        outputs = self._checkpoint(first, second, inputs, use_reentrant=True)
         result = put_tensors(outputs, outline)
         _differences.check_nested(result, outputs)
         return result

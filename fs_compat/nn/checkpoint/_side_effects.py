@@ -33,46 +33,50 @@ class Attributes:
                 elif issubclass(kind, torch.Tensor) and not value.requires_grad:
                     self.caches.add((id(module), name))
                 else:
-                    for item in last_values(value, 8):  # It may be as long as a vocabulary.
-                        if not (issubclass(type(item), torch.Tensor) and item.requires_grad):
-                            continue
-                        # Weights first: grad_fn raises for a view of a flat parameter from before the last step.
-                        if is_derived_weight(module, name, item) or item.grad_fn is not None:
-                            self.tensors[id(item)] = module, name, item
+                    self._add_tensors_with_graphs(module, name, value)
+
+    def _add_tensors_with_graphs(self, module: nn.Module, name: str, value: object) -> None:
+        for item in last_values(value, 8):  # It may be as long as a vocabulary.
+            if not (issubclass(type(item), torch.Tensor) and item.requires_grad):
+                continue
+            # Weights first: grad_fn raises for a view of a flat parameter from before the last step.
+            if is_derived_weight(module, name, item) or item.grad_fn is not None:
+                self.tensors[id(item)] = module, name, item
 
     def flipped_since(self, before: "Attributes") -> bool:
         if not self.caches <= before.caches:  # The second pass will find filled what the first had to compute.
             return True
-        return self.switches != before.switches and any(
-            self.switches.get(key) is not value for key, value in before.switches.items()
-        )
+        return not before.switches.items() <= self.switches.items()  # A new switch is no flip.
 
     def stored_since(self, before: "Attributes") -> list[str]:
-        return sorted(
-            f"{type(module).__name__}.{name}"
-            for key, (module, name, tensor) in self.tensors.items()
-            if key not in before.tensors and not is_derived_weight(module, name, tensor)
-        )
+        names = []
+        for key, (module, name, tensor) in self.tensors.items():
+            if key not in before.tensors and not is_derived_weight(module, name, tensor):
+                names.append(f"{type(module).__name__}.{name}")
+        return sorted(names)
 
 
 def norms_with_statistics(modules: Sequence[nn.Module]) -> list[nn.Module]:
     """The layers that will update running statistics. fairscale's opt-out attribute is honoured."""
-    return [
-        module
-        for module in modules
-        if isinstance(module, NormWithStatistics)
-        and module.training
-        and module.track_running_stats
-        and not hasattr(module, "disable_patch_batchnorm")
-    ]
+    norms: list[nn.Module] = []
+    for module in modules:
+        if not isinstance(module, NormWithStatistics) or hasattr(module, "disable_patch_batchnorm"):
+            continue
+        if module.training and module.track_running_stats:
+            norms.append(module)
+    return norms
 
 
 @contextlib.contextmanager
 def statistics_kept(norms: Sequence[nn.Module]) -> Iterator[None]:
     """Let the layers update copies. Switching tracking off would change what they save for backward."""
-    kept = [(norm, name, value) for norm in norms for name in _STATISTICS if (value := getattr(norm, name)) is not None]
-    for norm, name, value in kept:
-        setattr(norm, name, value.clone())
+    kept = []
+    for norm in norms:
+        for name in _STATISTICS:
+            value = getattr(norm, name)
+            if value is not None:
+                kept.append((norm, name, value))
+                setattr(norm, name, value.clone())
     try:
         yield
     finally:

@@ -38,4 +38,8 @@ def _new_activations(first_node: int, expected: Sequence[torch.Tensor]) -> list[
             tensors.append(new)
         elif issubclass(type(new), torch.autograd.function.FunctionCtx):
             ignored.update(map(id, vars(new).values()))  # Kept for a custom backward, and not for the loss.
-    return [weakref.ref(t) for t in tensors if id(t) not in ignored and is_activation_since(t, first_node)]
+    activations = []
+    for tensor in tensors:
+        if id(tensor) not in ignored and is_activation_since(tensor, first_node):
+            activations.append(weakref.ref(tensor))
+    return activations

@@ -15,7 +15,7 @@ from fs_compat._messages import warn_once
 from fs_compat._torch.recomputation import COMPILER_UPDATES_STATISTICS_ONCE, in_backward
 from fs_compat.nn._exports import lazy_exports
 from fs_compat.nn.checkpoint import _differences
-from fs_compat.nn.checkpoint._call import Call
+from fs_compat.nn.checkpoint._call import CheckpointCall
 from fs_compat.nn.checkpoint._environment import autocast, get_rng_state, is_autocast_enabled, set_rng_state
 from fs_compat.nn.checkpoint._outputs import join_outputs
 from fs_compat.nn.checkpoint._passes import (
@@ -124,7 +124,7 @@ class _CheckpointedForward:
         _differences.check_autocast()
         if current.calls is not None:
             current.calls.append(module)
-        call = Call(module, forward, self._offload, self._is_due_for_audit())
+        call = CheckpointCall(module, forward, self._offload, self._is_due_for_audit())
         if call.norms and not current.second:
             _differences.check_norms(call.norms)
             if self._awaits_backward:

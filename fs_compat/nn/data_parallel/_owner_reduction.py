@@ -14,8 +14,7 @@ import torch
 import torch.distributed as dist
 
 from fs_compat._messages import warn_once
-from fs_compat._torch.autograd import current_pass
-from fs_compat._torch.gradient_hooks import after_backward
+from fs_compat._torch.autograd import after_this_pass, current_pass
 from fs_compat._torch.recomputation import times_written
 
 # Set on an owner's gradient while it holds an average. The value is its write count at that time.
@@ -24,8 +23,8 @@ _MOST_IN_FLIGHT = 2
 _FEWEST_BUCKETS = 8
 
 
-class Settings(NamedTuple):
-    group: Any
+class ReductionSettings(NamedTuple):
+    group: dist.ProcessGroup
     bucket_size: int
     fp16: bool
 
@@ -33,7 +32,7 @@ class Settings(NamedTuple):
 class _Message(NamedTuple):
     bucket: list[torch.Tensor]
     flat: torch.Tensor
-    work: Any
+    work: dist.Work
 
 
 class OwnerReduction:
@@ -41,7 +40,9 @@ class OwnerReduction:
 
     _open: ClassVar["weakref.WeakSet[OwnerReduction]"] = weakref.WeakSet()
 
-    def __init__(self, owners: dict[torch.Tensor, int], settings: Settings, is_paused: Callable[[], bool]) -> None:
+    def __init__(
+        self, owners: dict[torch.Tensor, int], settings: ReductionSettings, is_paused: Callable[[], bool]
+    ) -> None:
         self.has_unreduced = False
         self.checkpointed: set[torch.Tensor] | None = None  # Until a forward has shown them.
         self._owners, self._settings, self._is_paused = owners, settings, is_paused
@@ -85,7 +86,7 @@ class OwnerReduction:
         if not reused.isdisjoint(self._owners):
             self._warn_of_checkpoints("left out part of the gradient of a weight that is used again outside one")
 
-    def reduce_rest(self) -> None:
+    def reduce_remaining(self) -> None:
         """Send the buckets that are still here, with zeros for the gradients that this rank lacks."""
         while self._next < len(self._buckets):
             self._send_next()
@@ -105,7 +106,7 @@ class OwnerReduction:
 
     def _before_accumulation(self, parameter: torch.Tensor) -> None:
         if parameter in self._arrived:  # Reentrant checkpoints deliver a reused weight's gradient in parts.
-            self.reduce_rest()
+            self.reduce_remaining()
         gradient = parameter.grad
         if gradient is None:
             if self._order_is_measured and self._owners[parameter] == self._rank:
@@ -130,12 +131,12 @@ class OwnerReduction:
     def _queue_end(self) -> None:
         if not self._end_is_queued:
             self._end_is_queued, self._outermost_pass = True, current_pass()
-            after_backward(self._end_backward)
+            after_this_pass(self._end_backward)
 
     def _end_backward(self) -> None:
         self._end_is_queued = False
         if self._arrived:
-            self.reduce_rest()
+            self.reduce_remaining()
 
     @torch.no_grad()
     def _send_next(self) -> None:
@@ -160,7 +161,9 @@ class OwnerReduction:
             raise RuntimeError("ShardedDataParallel cannot reduce sparse gradients. Use sparse=False in embeddings.")
         if self._owners[parameter] != self._rank:
             parameter.grad = None
-        return (gradient if hasattr(gradient, _AVERAGED) else gradient.mul_(1 / self._world_size)).reshape(-1)
+        if not hasattr(gradient, _AVERAGED):
+            gradient.mul_(1 / self._world_size)
+        return gradient.reshape(-1)
 
     @torch.no_grad()
     def _receive_oldest(self) -> None:
@@ -212,9 +215,11 @@ class OwnerReduction:
             filling[kind] = bucket, size + parameter.numel()
         position = {parameter: index for index, parameter in enumerate(parameters)}
         self._buckets = sorted(buckets, key=lambda bucket: position[bucket[-1]])
-        self._bucket_of = {parameter: index for index, bucket in enumerate(self._buckets) for parameter in bucket}
+        self._bucket_of: dict[torch.Tensor, int] = {}
+        for index, bucket in enumerate(self._buckets):
+            self._bucket_of.update(dict.fromkeys(bucket, index))
 
-    def _shared_list(self, values: list[Any]) -> torch.Tensor:
+    def _shared_list(self, values: list[int]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.int32, device="cpu").to(self._buckets[0][0].device, non_blocking=True)
 
     def _warn_unless_cleared(self, gradient: torch.Tensor) -> None:

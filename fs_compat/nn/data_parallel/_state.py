@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from fs_compat._shards.bundle import Bundle
 from fs_compat._shards.metadata import Backing, Layout, UnitLayout, is_flat_key, join_key, write_metadata
-from fs_compat._torch.modules import address_to_inner, new_state_dict, with_module_versions
+from fs_compat._torch.modules import address_to_inner, new_state_dict, with_findable_versions
 from fs_compat.nn.data_parallel._options import CPU
 from fs_compat.nn.data_parallel._unit import (
     FSDPUnit,
@@ -129,7 +129,7 @@ def load(root: FSDPUnit, read: Callable[..., _T], state: Mapping[str, Any], stri
             _check_shards(unit, state, prefix=join_key(clean_path(path), ""))
     try:
         with _setting(_loading_root, root), state_dict_type(root, local):
-            return read(with_module_versions(state, clean_path), strict)
+            return read(with_findable_versions(state, clean_path), strict)
     finally:
         for unit in reversed(units_in(root)):  # After an error, some are still summoned.
             end_writing(unit)

@@ -59,7 +59,7 @@ def whole_parameters(
             elif write_back and whole is not shard:
                 shard.copy_(whole)
             bundle.parameter.data = shard
-            bundle.rest()
+            bundle.unbind()
             _shown.discard(id(bundle.parameter))
 
 

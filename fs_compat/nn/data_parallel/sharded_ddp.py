@@ -12,10 +12,10 @@ from torch import nn
 
 from fs_compat._containers import take_tensors
 from fs_compat._messages import warn_once
-from fs_compat._torch.gradient_hooks import broadcast_together
+from fs_compat._torch.broadcast import broadcast_together
 from fs_compat.nn._exports import lazy_exports
 from fs_compat.nn.checkpoint._passes import recorded_calls
-from fs_compat.nn.data_parallel._owner_reduction import OwnerReduction, Settings
+from fs_compat.nn.data_parallel._owner_reduction import OwnerReduction, ReductionSettings
 
 if TYPE_CHECKING:  # Importing torch's ZeroRedundancyOptimizer is slow, and most users of `nn` never need it.
     from fs_compat.optim import OSS
@@ -66,7 +66,7 @@ class ShardedDataParallel(nn.Module):
                 " in a group that does not start at rank 0, so results will differ from a run there."
             )
 
-        self._settings = Settings(group, reduce_buffer_size, reduce_fp16 and reduce_buffer_size <= 0)
+        self._settings = ReductionSettings(group, reduce_buffer_size, reduce_fp16 and reduce_buffer_size <= 0)
         self._broadcasts_buffers = broadcast_buffers
         self._refreshes_itself = auto_refresh_trainable
         self._logs_changes = warn_on_trainable_params_changed
@@ -114,9 +114,14 @@ class ShardedDataParallel(nn.Module):
         if self._reduction is not None:
             self._reduction.close()
         # The module's order is the best guess at the order of use, until a backward pass has shown it.
-        trainable = {p: owners[p] for p in [*self.module.parameters(), *owners] if p in owners and p.requires_grad}
-        with torch.inference_mode(False), torch.enable_grad():  # Or autograd would not show where to put the hooks.
-            self._reduction = OwnerReduction(trainable, self._settings, self._pause) if trainable else None
+        trainable = {}
+        for parameter in [*self.module.parameters(), *owners]:
+            if parameter in owners and parameter.requires_grad:
+                trainable[parameter] = owners[parameter]
+        self._reduction = None
+        if trainable:
+            with torch.inference_mode(False), torch.enable_grad():  # Or autograd would not show where to put the hooks.
+                self._reduction = OwnerReduction(trainable, self._settings, self._pause)
         self._trainable = self._describe_trainable()
 
     def reduce(self) -> None:
@@ -124,7 +129,7 @@ class ShardedDataParallel(nn.Module):
         if self._reduction is None or not self._reduction.has_unreduced:
             raise AssertionError("No gradients are waiting: reduce() has run already, or no backward pass has.")
         if not self._pause.accumulating:
-            self._reduction.reduce_rest()
+            self._reduction.reduce_remaining()
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -164,10 +169,15 @@ class ShardedDataParallel(nn.Module):
             return getattr(super().__getattr__("module"), name)
 
     def _owners(self) -> dict[torch.Tensor, int]:
-        return {p: rank for optimizer in self._sharded_optimizers for p, rank in optimizer._owner_of_each().items()}
+        owners: dict[torch.Tensor, int] = {}
+        for optimizer in self._sharded_optimizers:
+            owners.update(optimizer._owner_of_each())
+        return owners
 
     def _refuse_gradients_with_graphs(self) -> None:
-        for parameter in self._owners() if self.training else ():
+        if not self.training:
+            return
+        for parameter in self._owners():
             if parameter.requires_grad and parameter.grad is not None and parameter.grad.requires_grad:
                 raise RuntimeError(
                     "ShardedDataParallel only works with gradients that don't require grad, since averaging them is"
@@ -192,7 +202,10 @@ def _checkpointed_parameters(model: nn.Module, calls: list[nn.Module]) -> tuple[
     """The parameters inside the checkpoints that a forward called, and those that more than one of its parts used."""
     uses: collections.Counter[torch.Tensor] = collections.Counter()
     checkpoints = set(calls)
-    for part in calls if model in checkpoints else [model, *calls]:
+    parts = list(calls)
+    if model not in checkpoints:
+        parts.append(model)
+    for part in parts:
         own: set[torch.Tensor] = set()
         waiting = [part]
         while waiting:
@@ -200,7 +213,9 @@ def _checkpointed_parameters(model: nn.Module, calls: list[nn.Module]) -> tuple[
             own.update(module.parameters(recurse=False))
             waiting += [child for child in module.children() if child not in checkpoints]
         uses.update(own)
-    inside: set[torch.Tensor] = {parameter for module in checkpoints for parameter in module.parameters()}
+    inside: set[torch.Tensor] = set()
+    for module in checkpoints:
+        inside.update(module.parameters())
     return inside, {parameter for parameter, count in uses.items() if count > 1}
 
 

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from fs_compat._messages import warn_once
 from fs_compat._shards.bundle import Bundle, Slot, slots_in
 from fs_compat._tables.wrappers import FAIRSCALE_WRAPPERS, FLATTEN_CHILD, FSDP_CHILD, without_wrappers
-from fs_compat._torch.modules import Wrapper, address_to_inner, new_state_dict, own_parameters, with_module_versions
+from fs_compat._torch.modules import Wrapper, address_to_inner, new_state_dict, own_parameters, with_findable_versions
 from fs_compat.nn._exports import lazy_exports
 
 # The private attributes that a copy of a FlatParameter keeps. The others are an engine's.
@@ -86,8 +87,12 @@ class FlattenParamsWrapper(Wrapper):
         module: nn.Module,
         param_list: Sequence[nn.Parameter] | Sequence[Sequence[nn.Parameter]] | None = None,
         flat_param_names: Sequence[str] | None = None,
+        ssd_offload: bool = False,  # fairscale 0.4.5 to 0.4.10 took these two.
+        ssd_directory: str = "",
     ) -> None:
         super().__init__()
+        if ssd_offload:
+            warn_once("FlattenParamsWrapper's ssd_offload has no effect: torch cannot offload to disk.")
         self._fpw_module = module
         groups = _as_groups(list(module.parameters() if param_list is None else param_list))
         self.num_params_managed = sum(map(len, groups))
@@ -194,7 +199,7 @@ class FlattenParamsWrapper(Wrapper):
         """Load what `state_dict` or `flat_state_dict` gave."""
         is_flat = any(key.startswith("flat_param") for key in state_dict)
         with self._unflattened_unless(is_flat):
-            return super().load_state_dict(with_module_versions(state_dict, clean_path), strict)
+            return super().load_state_dict(with_findable_versions(state_dict, clean_path), strict)
 
     def _unflattened_unless(self, flat: bool) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if flat else self.unflatten_params()
