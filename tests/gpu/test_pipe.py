@@ -10,12 +10,20 @@ from torch import nn
 
 from tests.gpu import simulator
 from tests.gpu.harness import Cases, assert_like_fairscale, require_gpus, simulated_only, values_of
-from tests.pipe.models import MODES, Autocast, blocks, pipe_of, sentences, train, train_and_evaluate, translator
+from tests.pipe import models
+from tests.pipe.models import MODES, Autocast, blocks, sentences, train, train_and_evaluate, translator
 from tests.support.equality import TOLERANCE, assert_same
 
 jobs = Cases()  # One launch for each library.
 LAYOUTS = {"even": ([2, 2, 2, 2], [0, 1, 2, 3]), "uneven": ([1, 4, 2], [0, 1, 2]), "round": ([1, 2, 1], [0, 1, 0])}
 every_mode = pytest.mark.parametrize("mode", MODES)
+_pipes = []
+
+
+def pipe_of(*args, **options):
+    """Kept for good: fairscale's threads would free an old one at any moment, even while memory is being measured."""
+    _pipes.append(models.pipe_of(*args, **options))
+    return _pipes[-1]
 
 
 def in_every_mode(job):
