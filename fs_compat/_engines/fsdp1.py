@@ -8,7 +8,7 @@ from torch.distributed import fsdp
 
 from fs_compat._engines.protocol import Body, Root, Settings, StandIn
 from fs_compat._shards.bundle import Bundle
-from fs_compat._torch.fsdp1 import FlatParamDriver, begin_root_forward
+from fs_compat._torch.fsdp1 import FlatParamDriver
 
 
 def _wrap(stand_in: StandIn, settings: Settings) -> fsdp.FullyShardedDataParallel:
@@ -55,13 +55,7 @@ class Fsdp1:
         for engine in engines:
             engine._driver.set_root(root)
         root.check_is_root()  # Makes torch find the units, and give them the root's streams.
-        del stand_in.inner  # torch has listed them, but would walk over them again at every step.
-
-        def run_under_root(body: Body) -> None:
-            begin_root_forward(root)
-            body()
-
-        return run_under_root
+        return root
 
     def forward(self, body: Body) -> None:
         self._driver.forward(body)

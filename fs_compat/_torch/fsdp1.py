@@ -9,7 +9,6 @@ from torch.distributed.fsdp import FlatParameter
 from fs_compat._torch.support import private, require_attributes, require_declared
 
 _RUNTIME = "torch.distributed.fsdp._runtime_utils"
-_root_pre_forward = private(_RUNTIME, "_root_pre_forward")
 _reduce_and_reshard = private(_RUNTIME, "_post_backward_hook")
 _reshard_frozen = private(_RUNTIME, "_post_backward_reshard_only_hook")
 _reshard = private(_RUNTIME, "_reshard")
@@ -34,12 +33,6 @@ _HANDLE_NAMES = [
 ]
 _PARAMETER_NAMES = ["_post_backward_called", "_sharded_size", "_unpadded_unsharded_size"]
 _LATER_PARAMETER_NAMES = ["_post_backward_hook_state", "_saved_grad_shard"]  # They exist only during a step.
-
-
-def begin_root_forward(root: Any) -> None:
-    """All that the forward of a root without parameters does, for less than the cost of calling it."""
-    _root_pre_forward(root, root, (), {})  # Makes the units' streams wait for the optimizer.
-    root._post_backward_callback_queued = False
 
 
 class FlatParamDriver:

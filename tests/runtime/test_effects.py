@@ -68,8 +68,8 @@ def torch_runs_each_unit(lib):
     kinds = [
         sum(isinstance(module, kind) for module in ran) for kind in (fsdp.FullyShardedDataParallel, fsdp.FSDPModule)
     ]
-    # Three units, and on FSDP2 the root that torch is given.
-    assert kinds == {"fsdp1": [3, 4], "fsdp2": [0, 8]}[fs_compat._tables.engines.chosen_engine()]
+    # Three units, and the root that torch is given.
+    assert kinds == {"fsdp1": [4, 4], "fsdp2": [0, 8]}[fs_compat._tables.engines.chosen_engine()]
 
 
 @check
