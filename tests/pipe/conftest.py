@@ -1,9 +1,17 @@
+import gc
 import warnings
 
 import pytest
 import torch
 
 from fs_compat import _messages
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _no_pipes_left():
+    """One of fairscale's would hang any later fork that collected it."""
+    yield
+    gc.collect()
 
 
 @pytest.fixture(autouse=True)

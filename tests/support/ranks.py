@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -60,6 +61,7 @@ def run_until_one_fails(processes, seconds):
 
 
 def _run_rank(job, rank, world_size, folder, port):
+    gc.freeze()  # The parent's garbage is its own: a Pipe of fairscale's would wait for threads that a fork lacks.
     torchrun_environment(rank, world_size, port)
     torch.set_num_threads(1)
     torch.manual_seed(0)
