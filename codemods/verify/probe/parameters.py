@@ -27,7 +27,7 @@ Originals = List[Tuple[Owners, torch.Size]]
 
 
 @dataclasses.dataclass
-class Slot:
+class LocalParameter:
     """One original parameter on this rank. The pieces share the model's memory."""
 
     holder: torch.Tensor
@@ -41,7 +41,7 @@ class Model:
     def __init__(self, root: nn.Module) -> None:
         self.paths: dict[nn.Module, str] = {}
         self._walk(root, "")
-        self.slots: dict[str, Slot] = {}
+        self.slots: dict[str, LocalParameter] = {}
         self.owners: set[nn.Module] = set()
         for module in self.paths:
             for part, group in _flat_slices(module):
@@ -71,7 +71,7 @@ class Model:
         for name, inner in nn.Module.named_children(module):
             self._walk(inner, path if _wraps(module, name) else f"{path}{name}.")
 
-    def _add(self, owner: nn.Module, attribute: str, slot: Slot) -> None:
+    def _add(self, owner: nn.Module, attribute: str, slot: LocalParameter) -> None:
         if owner in self.paths:
             self.owners.add(owner)
             self.slots.setdefault(self.paths[owner] + attribute, slot)
@@ -153,14 +153,14 @@ def _is_engine(root: nn.Module) -> bool:
     )
 
 
-def whole_slot(parameter: torch.Tensor) -> Slot:
+def whole_slot(parameter: torch.Tensor) -> LocalParameter:
     weight = piece_of(parameter)
     gradient = weight.copy()
     gradient["values"] = None
-    return Slot(parameter, weight, gradient if parameter.grad is None else piece_of(parameter.grad))
+    return LocalParameter(parameter, weight, gradient if parameter.grad is None else piece_of(parameter.grad))
 
 
-def _sliced_slot(part: FlatSlice, group: list[int]) -> Slot:
+def _sliced_slot(part: FlatSlice, group: list[int]) -> LocalParameter:
     def piece(tensor: torch.Tensor | None) -> Piece:
         # Between the steps of gradient accumulation a gradient is whole and not yet reduced, which says nothing.
         values = None
@@ -172,7 +172,7 @@ def _sliced_slot(part: FlatSlice, group: list[int]) -> Slot:
 
     # fairscale leaves a frozen unit's parameter pointing at the gathered weights, or at none.
     weights = getattr(part.holder, "_fp32_shard", torch_private.resting_shard(part.holder))
-    return Slot(part.holder, piece(weights), piece(part.holder.grad))
+    return LocalParameter(part.holder, piece(weights), piece(part.holder.grad))
 
 
 def _flat_slices(module: Any) -> Iterator[tuple[FlatSlice, list[int]]]:

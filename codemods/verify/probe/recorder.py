@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from . import local_group, torch_private
 from .journal import Journal
 from .loops import Training
-from .parameters import Model, Models, Slot, whole_slot
+from .parameters import LocalParameter, Model, Models, whole_slot
 from .patching import Function, around, around_once
 from .pieces import Piece, copied, has_data, ranks_of
 from .records import Records
@@ -228,7 +228,7 @@ class Recorder:
     def _optimized(self) -> dict[int, torch.Tensor]:
         return {id(tensor): tensor for optimizer in self._live_optimizers() for tensor in _tensors(optimizer)}
 
-    def _in_training(self) -> tuple[dict[int, Model], dict[int, dict[str, Slot]]]:
+    def _in_training(self) -> tuple[dict[int, Model], dict[int, dict[str, LocalParameter]]]:
         optimized = self._optimized()
         models = self._models.in_training(set(optimized))
         slots = {key: model.slots for key, model in models.items()}
@@ -240,7 +240,7 @@ class Recorder:
             _leave_gradients_to_owners(optimizer, [slot for own in slots.values() for slot in own.values()])
         return models, slots
 
-    def _labels_in_step(self, optimizer: Optimizer, slots: dict[int, dict[str, Slot]]) -> dict[int, str]:
+    def _labels_in_step(self, optimizer: Optimizer, slots: dict[int, dict[str, LocalParameter]]) -> dict[int, str]:
         """The prefix of each one's names. They are numbered as they first take a step, which no library changes."""
         stepped = {id(tensor): tensor for tensor in _tensors(optimizer)}
         optimized = self._optimized()
@@ -261,7 +261,7 @@ def _empty_record() -> StepRecord:
     )
 
 
-def _holds(tensors: dict[int, torch.Tensor], slots: dict[str, Slot]) -> bool:
+def _holds(tensors: dict[int, torch.Tensor], slots: dict[str, LocalParameter]) -> bool:
     return any(id(slot.holder) in tensors for slot in slots.values())
 
 
@@ -277,7 +277,7 @@ def _tensors(optimizer: Optimizer) -> list[torch.Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
-def _leave_gradients_to_owners(optimizer: Optimizer, slots: list[Slot]) -> None:
+def _leave_gradients_to_owners(optimizer: Optimizer, slots: list[LocalParameter]) -> None:
     """Under OSS or ZeroRedundancyOptimizer only the rank that updates a parameter need have its gradient."""
     local = vars(optimizer).get("optim")
     group = ranks_of(vars(optimizer).get("process_group") or vars(optimizer).get("group"))
