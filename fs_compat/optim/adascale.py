@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from fs_compat._messages import warn_once
 from fs_compat._torch.autograd import NO_PASS, current_pass
 from fs_compat._torch.optimizer_wrapper import OptimizerWrapper, after_outermost_pass
+from fs_compat.nn.checkpoint._call import CheckpointCall
 from fs_compat.optim import _estimates
 from fs_compat.optim._estimates import SQUARE, VARIANCE, Array, Estimates
 
@@ -55,6 +56,7 @@ class AdaScale(OptimizerWrapper):
         self._local_squares: torch.Tensor | None = None  # By group, from a step's first backward pass to its last.
         self._passes_done = 0
         self._open_pass = NO_PASS
+        self._recomputations_before = CheckpointCall.recomputations
         self._loaded_rates: list[float] | None = None
         self._hook_handles: list[RemovableHandle] = []
 
@@ -226,6 +228,8 @@ class AdaScale(OptimizerWrapper):
         if self._open_pass == NO_PASS or self._local_squares is None:  # Reentrant checkpoints each ask for this call.
             return
         self._open_pass = NO_PASS
+        if CheckpointCall.recomputations > self._recomputations_before:  # Non-reentrant ones start no inner pass.
+            self._warn_of_checkpoints()
         self._passes_done += 1
         if self._passes_done < self._num_grads_to_accum:
             return

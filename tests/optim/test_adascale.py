@@ -397,6 +397,10 @@ def test_equals_the_plain_run(name):
     assert_same(different.ours(name, 2), different.theirs("plain", 2))
 
 
+def test_a_checkpoint_without_reentry_warns_too():
+    assert sum("each checkpoint" in warning for warning in different.warned("checkpointed_without_reentry", 2)) == 1
+
+
 SHARDED = ["under_sharded_ddp", "under_flat_fsdp", "under_unflattened_fsdp"]
 AT_EVERY_SIZE = ["fewest_passes", "changing_everything", "over_oss", "plain"]
 other_sizes = Scenarios()

@@ -24,6 +24,8 @@ _NOTHING = contextlib.nullcontext()
 class CheckpointCall:
     """torch keeps this object until backward, so it must not refer to inputs or outputs once `run` has returned."""
 
+    recomputations = 0  # In this process. Each was a backward pass of its own on fairscale, which AdaScale counted.
+
     def __init__(self, module: nn.Module, forward: Callable[..., Any], offload: bool, audit: bool) -> None:
         self._modules = list(module.modules())
         self._forward = forward
@@ -134,6 +136,7 @@ class CheckpointCall:
         self._second_pass(tensors, recomputing=not self._made_reentrant)
 
     def _second_pass(self, tensors: Sequence[torch.Tensor], recomputing: bool) -> Any:
+        CheckpointCall.recomputations += 1
         if self.on_recompute:
             self.on_recompute()
         args, kwargs = put_tensors(tensors, self._outline)
